@@ -1,0 +1,11 @@
+"""What makes the ops real collectives to torch's compiler and tools."""
+
+from fused_gather._compile import cache_key, lowering, observers
+
+__all__ = ["cache_key", "lowering", "observers", "prepare_to_compile"]
+
+
+def prepare_to_compile(group_name: str) -> None:
+    """Called by the fakes, which run before the compiler reads its caches or its lowerings."""
+    cache_key.include_group(group_name)
+    lowering.register_with_inductor()

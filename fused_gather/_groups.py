@@ -1,0 +1,74 @@
+"""Turns every way of naming a group into its name, in code that Dynamo can trace."""
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.distributed_c10d import _resolve_process_group
+
+Group = dist.ProcessGroup | DeviceMesh | tuple[DeviceMesh, int | str] | str | None
+
+
+def name_of(group: Group) -> str:
+    if isinstance(group, str):
+        return group
+    if group is None:
+        if not dist.is_initialized():
+            raise ValueError("there is no default group; call dist.init_process_group() first")
+        group = dist.group.WORLD
+    if isinstance(group, dist.ProcessGroup):
+        return group.group_name
+    if isinstance(group, DeviceMesh):
+        if group.ndim != 1:
+            raise ValueError(f"the mesh has {group.ndim} dims; pass (mesh, mesh_dim) as the group")
+        return _name_of_mesh_dim(group, 0)
+    if isinstance(group, tuple) and len(group) == 2 and isinstance(group[0], DeviceMesh):
+        return _name_of_mesh_dim(*group)
+    if group == dist.GroupMember.NON_GROUP_MEMBER:
+        raise _not_a_member("group")
+    raise TypeError(
+        f"group is {group!r}; pass a ProcessGroup, a 1-D DeviceMesh, (mesh, mesh_dim), "
+        "a group name or None"
+    )
+
+
+def _not_a_member(what: str) -> ValueError:
+    return ValueError(
+        f"rank {dist.get_rank()} is not a member of the {what}; call this only on its members"
+    )
+
+
+def _name_of_mesh_dim(mesh: DeviceMesh, mesh_dim: int | str) -> str:
+    names = mesh.mesh_dim_names or ()
+    index = names.index(mesh_dim) if mesh_dim in names else mesh_dim
+    if not isinstance(index, int) or not -mesh.ndim <= index < mesh.ndim:
+        raise ValueError(
+            f"the mesh has no dim {mesh_dim!r}; use an index below {mesh.ndim} or one of {names}"
+        )
+    if mesh.get_coordinate() is None:
+        raise _not_a_member("mesh")
+    return mesh._dim_group_names[index]
+
+
+def resolve(name: str) -> dist.ProcessGroup:
+    try:
+        return _resolve_process_group(dist.distributed_c10d.GroupName(name))
+    except RuntimeError:
+        raise ValueError(
+            f"this rank has no process group named '{name}'; "
+            "pass the group_name of a live group that this rank is a member of"
+        ) from None
+
+
+@torch.compiler.assume_constant_result
+def rank_in(name: str) -> int:
+    return resolve(name).rank()
+
+
+@torch.compiler.assume_constant_result
+def size_of(name: str) -> int:
+    return resolve(name).size()
+
+
+@torch.compiler.assume_constant_result
+def serves_cpu(name: str) -> bool:
+    return torch.device("cpu") in resolve(name)._device_types

@@ -1,0 +1,42 @@
+"""Ways to see what torch.compile made."""
+
+import contextlib
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+
+def no_recompiles():
+    return torch._dynamo.config.patch(error_on_recompile=True)
+
+
+def one_graph_after(step):
+    """A context for each step of a loop, in which only step 0 may compile."""
+    return no_recompiles() if step else contextlib.nullcontext()
+
+
+class Recorder:
+    """A backend that runs and keeps the graphs that Inductor would be given."""
+
+    def __init__(self):
+        self.dynamo, self.forward, self.backward = [], [], []
+
+    def __call__(self, graph, inputs):
+        def keep_in(graphs):
+            def compiler(module, _):
+                graphs.append(module.graph)
+                return torch._functorch.aot_autograd.make_boxed_func(module)
+
+            return compiler
+
+        self.dynamo.append(graph.graph)
+        return aot_autograd(
+            fw_compiler=keep_in(self.forward),
+            bw_compiler=keep_in(self.backward),
+            partition_fn=min_cut_rematerialization_partition,
+        )(graph, inputs)
+
+
+def calls(graph, text):
+    return [node for node in graph.nodes if node.op == "call_function" and text in str(node.target)]

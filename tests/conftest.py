@@ -1,0 +1,47 @@
+import inspect
+import os
+import shutil
+import tempfile
+
+# Before torch is imported, here or in the ranks.
+os.environ.update(
+    OMP_NUM_THREADS="1",
+    GLOO_SOCKET_IFNAME="lo",
+    NCCL_SOCKET_IFNAME="lo",
+    TORCHINDUCTOR_COMPILE_THREADS="1",
+)
+for _name in ("FUSED_GATHER_TRANSPORT", "FUSED_GATHER_CHECK"):
+    os.environ.pop(_name, None)
+# One compile cache that starts cold and that all ranks share.
+_CACHE = tempfile.mkdtemp(prefix="fused_gather-tests-")
+os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", _CACHE)
+
+import pytest  # noqa: E402
+
+from tests.ranks import Ranks  # noqa: E402
+
+_running = {}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    parameters = inspect.signature(pyfuncitem.obj).parameters
+    if "world" not in parameters:
+        return None
+    kwargs = {name: pyfuncitem.funcargs[name] for name in parameters}
+    world = kwargs["world"]
+    key = world.size, world.device
+    if key not in _running:
+        _running[key] = Ranks(*key)
+    try:
+        _running[key].run(pyfuncitem.obj, kwargs, world.environment)
+    except BaseException:
+        _running.pop(key).close()  # the ranks may be out of step
+        raise
+    return True
+
+
+def pytest_sessionfinish():
+    for ranks in _running.values():
+        ranks.close()
+    shutil.rmtree(_CACHE, ignore_errors=True)
