@@ -73,6 +73,25 @@ at::Tensor reduce_scatter_rows(
   return run({Kind::kReduceScatter, tensor, dim, rows, sizes, op}, async_op, group_name);
 }
 
+at::Tensor all_gather_flat(
+    const at::Tensor& shard,
+    int64_t dim,
+    int64_t size,
+    at::IntArrayRef sizes,
+    const std::string& group_name) {
+  return run({Kind::kGather, shard, dim, size, sizes, {}}, /*async=*/true, group_name).view(-1);
+}
+
+at::Tensor reduce_scatter_flat(
+    const at::Tensor& tensor,
+    int64_t dim,
+    int64_t rows,
+    at::IntArrayRef sizes,
+    std::string_view op,
+    const std::string& group_name) {
+  return reduce_scatter_rows(tensor, dim, rows, sizes, op, /*async_op=*/true, group_name).view(-1);
+}
+
 at::Tensor take_rows(
     const at::Tensor& tensor,
     int64_t dim,

@@ -29,6 +29,21 @@ at::Tensor reduce_scatter_rows(
     bool async_op,
     const std::string& group_name);
 
+at::Tensor all_gather_flat(
+    const at::Tensor& shard,
+    int64_t dim,
+    int64_t size,
+    at::IntArrayRef sizes,
+    const std::string& group_name);
+
+at::Tensor reduce_scatter_flat(
+    const at::Tensor& tensor,
+    int64_t dim,
+    int64_t rows,
+    at::IntArrayRef sizes,
+    std::string_view op,
+    const std::string& group_name);
+
 at::Tensor take_rows(
     const at::Tensor& tensor,
     int64_t dim,

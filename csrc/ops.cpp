@@ -19,6 +19,16 @@ TORCH_LIBRARY(fused_gather, m) {
       "_reduce_scatter(Tensor tensor, int dim, SymInt rows, SymInt[] sizes, str op, "
       "bool async_op, str group_name) -> Tensor",
       tags);
+  // Asynchronous, for compiled graphs. Flat, because Inductor cannot order the strides of a
+  // wait_tensor whose input has an unbacked size.
+  m.def(
+      "_all_gather_flat(Tensor shard, int dim, SymInt size, SymInt[] sizes, str group_name) "
+      "-> Tensor",
+      tags);
+  m.def(
+      "_reduce_scatter_flat(Tensor tensor, int dim, SymInt rows, SymInt[] sizes, str op, "
+      "str group_name) -> Tensor",
+      tags);
   m.def(
       "_take_shard(Tensor tensor, int dim, SymInt rows, SymInt[] sizes, str group_name) -> Tensor",
       tags);
@@ -33,6 +43,8 @@ static void register_kernels(torch::Library& m) {
   m.impl("gather_unpad", TORCH_FN(gather_unpad));
   m.impl("_all_gather", TORCH_FN(all_gather_rows));
   m.impl("_reduce_scatter", TORCH_FN(reduce_scatter_rows));
+  m.impl("_all_gather_flat", TORCH_FN(all_gather_flat));
+  m.impl("_reduce_scatter_flat", TORCH_FN(reduce_scatter_flat));
   m.impl("_take_shard", TORCH_FN(take_rows));
   m.impl("_pad_shard", TORCH_FN(pad_shard));
   m.impl("_pack", TORCH_FN(pack));

@@ -21,8 +21,13 @@ def shard_extent(size: int, num_ranks: int, rank: int) -> tuple[int, int]:
     # One guard, true for every size > num_ranks ** 2, keeps min and max out of all later shapes.
     if guard_or_false(size > (num_ranks - 1) * rows):
         return (rows if rank < num_ranks - 1 else size - rank * rows), rank * rows
-    start = torch.sym_min(size, rank * rows)
-    return torch.sym_min(size - start, rows), start
+    start = _min(size, rank * rows)
+    return _min(size - start, rows), start
+
+
+def _min(a: int, b: int) -> int:
+    # Dynamo cannot trace sym_min of two constants, and outside Dynamo min() would add a guard.
+    return min(a, b) if isinstance(a, int) and isinstance(b, int) else torch.sym_min(a, b)
 
 
 def shape_with(shape: Sequence[int], dim: int, rows: int) -> list[int]:

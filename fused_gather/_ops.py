@@ -21,19 +21,21 @@ ops = torch.ops.fused_gather
 Gradients = tuple[Tensor | None, ...]
 
 
-def _resized(tensor: Tensor, dim: int, rows: int) -> Tensor:
-    check_dim(tensor, dim)
-    torch._check_value(rows >= 0, lambda: f"size is {rows}; pass the full length along dim {dim}")
-    return tensor.new_empty(shape_with(tensor.shape, dim, rows))
-
-
 @register_fake("fused_gather::gather_unpad")
 @register_fake("fused_gather::_all_gather")
 @register_fake("fused_gather::_reduce_scatter")
 @register_fake("fused_gather::_take_shard")
 def _collective_fake(tensor: Tensor, dim: int, rows: int, *rest: Any) -> Tensor:
     prepare_to_compile(group_name=rest[-1])
-    return _resized(tensor, dim, rows)
+    check_dim(tensor, dim)
+    torch._check_value(rows >= 0, lambda: f"size is {rows}; pass the full length along dim {dim}")
+    return tensor.new_empty(shape_with(tensor.shape, dim, rows))
+
+
+@register_fake("fused_gather::_all_gather_flat")
+@register_fake("fused_gather::_reduce_scatter_flat")
+def _flat_fake(tensor: Tensor, dim: int, rows: int, *rest: Any) -> Tensor:
+    return tensor.new_empty(_collective_fake(tensor, dim, rows, *rest).numel())
 
 
 @register_fake("fused_gather::_pad_shard")

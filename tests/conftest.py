@@ -9,6 +9,8 @@ os.environ.update(
     GLOO_SOCKET_IFNAME="lo",
     NCCL_SOCKET_IFNAME="lo",
     TORCHINDUCTOR_COMPILE_THREADS="1",
+    # Otherwise each new rank spends ten seconds trying out the compiler.
+    TORCHINDUCTOR_VEC_ISA_OK="1",
 )
 for _name in ("FUSED_GATHER_TRANSPORT", "FUSED_GATHER_CHECK"):
     os.environ.pop(_name, None)

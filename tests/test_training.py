@@ -57,7 +57,7 @@ def test_reference_model_has_the_inputs_own_symbol(world):
     with torch.no_grad():
         tokens = torch.randint(VOCABULARY, (3, 101)).to(world.device)
         torch.compile(sharded, backend=recorder, dynamic=True, fullgraph=True)(tokens)
-    (graph,) = recorder.dynamo
+    graph = recorder.dynamo[-1]  # Dynamo may restart its analysis
     inputs = [node.meta["example_value"] for node in graph.find_nodes(op="placeholder")]
     batch, s = next(x.shape for x in inputs if getattr(x, "dtype", None) == torch.int64)
     shape = graph.output_node().args[0][0].meta["example_value"].shape

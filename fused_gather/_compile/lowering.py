@@ -94,7 +94,8 @@ def _lower_all_gather(
 ) -> Tensor:
     if _uses_torch_collective(shard, sizes):
         return _gather_with_torch(shard, dim % shard.dim(), size, group_name)
-    return c10d.wait_tensor(ops._all_gather(shard, dim, size, sizes, grad, True, group_name))
+    flat = c10d.wait_tensor(ops._all_gather_flat(shard, dim, size, sizes, group_name))
+    return flat.view(shape_with(shard.shape, dim, size))
 
 
 def _lower_gather_unpad(shard: Tensor, dim: int, size: int, group_name: str) -> Tensor:
@@ -106,15 +107,15 @@ def _lower_reduce_scatter(
 ) -> Tensor:
     if _uses_torch_collective(tensor, sizes) and op in ("sum", "avg"):
         return _reduce_scatter_with_torch(tensor, dim % tensor.dim(), rows, op, group_name)
-    return c10d.wait_tensor(ops._reduce_scatter(tensor, dim, rows, sizes, op, True, group_name))
+    flat = c10d.wait_tensor(ops._reduce_scatter_flat(tensor, dim, rows, sizes, op, group_name))
+    return flat.view(shape_with(tensor.shape, dim, rows))
 
 
 def _lower_at_functionalization(op: Any, lower: Callable[..., Tensor]) -> None:
     @torch.library.register_torch_dispatch(op, FunctionalTensorMode)
     def rule(mode: Any, func: Any, types: Sequence[type], args: Any, kwargs: Any) -> Tensor:
-        is_async = args[-2] is True
         # Other subclasses must unwrap themselves first.
-        if is_async or not set(types) <= {Tensor, FakeTensor, FunctionalTensor}:
+        if not set(types) <= {Tensor, FakeTensor, FunctionalTensor}:
             return mode.__torch_dispatch__(func, types, args, kwargs)
         check_dim(args[0], args[1])
         with mode:
@@ -136,5 +137,5 @@ def register_with_inductor() -> None:
     def lower(op: Any, *args: Any) -> Any:
         return ir.TensorBox.create(ir._CollectiveKernel.create_out_of_place(op, *args))
 
-    for op in (ops._all_gather.default, ops._reduce_scatter.default):
+    for op in (ops._all_gather_flat.default, ops._reduce_scatter_flat.default):
         register_lowering(op, type_promotion_kind=None)(functools.partial(lower, op))

@@ -25,7 +25,7 @@ c10d = torch.ops._c10d_functional
 def _as_torch_call(func: Any, args: Sequence[Any]) -> tuple[Any, tuple[Any, ...]]:
     """Torch's op, and its arguments after the tensor."""
     group = (_groups.size_of(args[-1]), args[-1])
-    if func is ops._reduce_scatter.default:
+    if "reduce_scatter" in func.name():
         return c10d.reduce_scatter_tensor.default, (args[4], *group)
     return c10d.all_gather_into_tensor.default, group
 
@@ -55,7 +55,14 @@ def _refuse(cls: type, func: Any, types: Sequence[type], args: Any, kwargs: Any)
     refuse_dtensor(args[0])
 
 
-for _op in (ops.gather_unpad.default, ops._all_gather.default, ops._reduce_scatter.default):
+for _name in (
+    "gather_unpad",
+    "_all_gather",
+    "_all_gather_flat",
+    "_reduce_scatter",
+    "_reduce_scatter_flat",
+):
+    _op = getattr(ops, _name).default
     register_torch_dispatch(_op, CommDebugMode, _count)
     register_torch_dispatch(_op, checkpoint._CachingTorchDispatchMode, _ask_policy)
     register_torch_dispatch(_op, checkpoint._CachedTorchDispatchMode, _ask_policy)

@@ -1,0 +1,43 @@
+# Each target sets up its own environment, one for each version of torch.
+TORCH ?= 2.11.0
+PYTHON ?= python3
+VENV := .venv-$(TORCH)
+BIN := $(VENV)/bin
+CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
+
+.PHONY: demo test lint format bench gpu
+
+demo: $(VENV)/ready
+	$(BIN)/python -m fused_gather demo
+
+test: $(VENV)/ready
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/mypy
+
+format: $(VENV)/ready
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CXX_FILES)
+
+bench: $(VENV)/ready
+	$(BIN)/python -m bench.collective
+	$(BIN)/python -m bench.training
+
+# Installs nothing, so needs no network: PYTHON must have torch, pytest, cmake and ninja.
+gpu:
+	$(PYTHON) -m tests.gpu
+
+$(VENV)/ready: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet uv
+ifneq ($(findstring +cpu,$(TORCH)),)
+	$(BIN)/pip install --quiet torch==$(TORCH) || \
+	  $(BIN)/pip install --quiet torch==$(TORCH) --index-url https://download.pytorch.org/whl/cpu
+endif
+	$(BIN)/uv pip install --quiet --python $(BIN)/python torch==$(TORCH) -e '.[test,bench,lint]'
+	touch $@

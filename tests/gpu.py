@@ -1,0 +1,73 @@
+"""python -m tests.gpu: builds, runs the microbenchmarks and the GPU tests, and prints a table.
+
+It needs no network and stops after 8 minutes. Logs and figures go to build/gpu.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+
+ROOT = Path(__file__).resolve().parents[1]
+OUT = ROOT / "build" / "gpu"
+DEADLINE = time.monotonic() + 470
+
+
+def run(name, *arguments):
+    """Returns whether it passed, and a row for the table."""
+    start, log = time.monotonic(), OUT / f"{name}.log"
+    print(f"  {name}", flush=True)
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            [sys.executable, *arguments],
+            cwd=ROOT,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+        try:
+            # pytest exits with 5 if a file has no GPU tests.
+            verdict = "ok" if process.wait(max(0, DEADLINE - start)) in (0, 5) else "FAILED"
+        except subprocess.TimeoutExpired:
+            verdict = "OUT OF TIME"
+        finally:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)  # with its ranks
+    last_line = (log.read_text().splitlines() or [""])[-1][:70]
+    return verdict == "ok", f"{name:<24}{verdict:<13}{time.monotonic() - start:4.0f} s  {last_line}"
+
+
+def run_tests(path):
+    return run(path.stem, "-m", "pytest", "-q", "-m", "gpu", "-p", "no:cacheprovider", path)
+
+
+def main():
+    if not torch.cuda.is_available():
+        sys.exit("there is no CUDA device; `make test` runs everything that needs none")
+    OUT.mkdir(parents=True, exist_ok=True)
+    rows = [run("build", "-m", "fused_gather", "info")]
+    # Alone, and first, so that the figures exist whatever the tests do.
+    rows.append(run("benchmark", "-m", "bench.kernel", "--out", OUT))
+    # Those that compile the most start first.
+    files = sorted(
+        (path for path in (ROOT / "tests").glob("test_*.py") if is_for_gpus(path.read_text())),
+        key=lambda path: -path.read_text().count("torch.compile("),
+    )
+    with ThreadPoolExecutor(max(1, len(os.sched_getaffinity(0)) // 3)) as pool:
+        rows += pool.map(run_tests, files)
+    print((OUT / "benchmark.log").read_text().rpartition("\n\n")[2])
+    print(*(row for _, row in rows), f"Logs and figures are in {OUT}", sep="\n")
+    sys.exit(not all(passed for passed, _ in rows))
+
+
+def is_for_gpus(source):
+    return "on_ranks" in source or "needs_gpu" in source
+
+
+if __name__ == "__main__":
+    main()

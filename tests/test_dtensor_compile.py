@@ -1,0 +1,107 @@
+"""Compiled functions of DTensor inputs whose length changes."""
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+from torch.distributed.tensor import Partial, Replicate, Shard
+from torch.testing import assert_close
+
+import fused_gather
+from tests.compiling import one_graph_after
+from tests.test_dtensor import placed
+from tests.world import on_ranks
+
+
+def gather_and_add(x):
+    return x.full_tensor() + 1
+
+
+@pytest.mark.core
+@on_ranks(2)
+def test_a_shrinking_length_is_never_stale(world):
+    fused_gather.enable()
+    compiled = torch.compile(gather_and_add)
+    for rows in (8, 7, 8, 6, 5):
+        full = world.data(rows, 3)
+        assert_close(compiled(world.distribute(full, Shard(0))), full + 1)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("style", ["default", "static", "dynamic", "marked", "other dim marked"])
+@on_ranks(3, paths=("direct", "cuda"))
+def test_one_shard_stays_the_same_while_the_whole_changes(world, style):
+    fused_gather.enable()
+    dynamic = {"static": False, "dynamic": True}.get(style)
+    # The second function has no collective, and shows the length alone.
+    for function, reference in [
+        (gather_and_add, lambda full: full + 1),
+        (lambda x: torch.arange(x.size(0)), lambda full: torch.arange(full.size(0))),
+    ]:
+        for lengths in [(12, 11, 10), (7, 8, 9), (4, 2, 1, 3), (1, 2, 9, 7)]:
+            torch.compiler.reset()
+            compiled = torch.compile(function, backend="aot_eager", dynamic=dynamic)
+            for rows in lengths:
+                full = world.data(rows, 5)
+                x = world.distribute(full, Shard(0))
+                if "marked" in style:
+                    torch._dynamo.maybe_mark_dynamic(x, 0 if style == "marked" else 1)
+                assert_close(compiled(x), reference(full))
+
+
+@on_ranks(4, paths=("direct",))
+def test_lengths_on_a_mesh_that_shards_one_dim_twice(world):
+    fused_gather.enable()
+    compiled = torch.compile(gather_and_add, backend="aot_eager")
+    for rows in (16, 15, 14, 13, 29, 30, 3):
+        full = world.data(rows, 3)
+        assert_close(compiled(world.distribute(full, Shard(0), Shard(0))), full + 1)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(
+    ("source", "target"),
+    [
+        (Shard(1), Replicate()),
+        (Partial(), Shard(1)),
+        (Replicate(), Shard(1)),
+        (Shard(1), Shard(2)),
+        (Shard(2), Shard(1)),
+    ],
+    ids=str,
+)
+@on_ranks(3, paths=("staged", "cuda"))
+def test_each_redistribution_needs_one_graph(world, source, target):
+    fused_gather.enable()
+
+    @torch.compile(dynamic=True, fullgraph=True)
+    def compiled(x):
+        return x.redistribute(placements=[target]) * 2
+
+    for step, size in enumerate([40, 41, 42, *range(10, 20)]):
+        full, grad = world.data(2, size, 23), world.data(2, size, 23, seed=1)
+        x = placed(world, full, source).requires_grad_()
+        with one_graph_after(step):
+            result = compiled(x)
+        assert_close(result.to_local(), world.distribute(full * 2, target).to_local())
+        result.backward(world.distribute(grad, target))
+        assert_close(x.grad.full_tensor(), grad * 2)
+
+
+@pytest.mark.core
+@on_ranks(3, paths=("direct",))
+def test_ranks_share_a_warm_cache_but_not_each_others_slices(world):
+    def function(replicated, sharded):
+        return replicated * sharded  # slices `replicated` at an offset that depends on the rank
+
+    fused_gather.enable()
+    full = world.data(23, 5)
+    inputs = world.distribute(full, Replicate()), world.distribute(full, Shard(0))
+    for warm in (False, True):
+        torch.compiler.reset()
+        counters.clear()
+        for turn in range(world.size):
+            if turn == world.rank:
+                result = torch.compile(function, dynamic=True, fullgraph=True)(*inputs)
+            torch.distributed.barrier()
+        assert_close(result.to_local(), world.shard(full * full, 0))
+        assert not warm or counters["inductor"]["fxgraph_cache_hit"] == 1, counters["inductor"]

@@ -1,0 +1,74 @@
+"""What can be proved of the C++ and CUDA code without a GPU."""
+
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from fused_gather import _library
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def output_of(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def build_and_run(folder, sanitizers, *sources):
+    program = folder / "program"
+    flags = f"-std=c++20 -O1 -g -Wall -Wextra -Werror -pthread -Icsrc -fsanitize={sanitizers}"
+    compiler = os.environ.get("CXX", "c++")
+    output_of(
+        compiler, *flags.split(), "-fno-sanitize-recover=all", *sources, "-o", program, cwd=ROOT
+    )
+    # Older sanitizer runtimes crash at random under a newer kernel's address randomisation.
+    can_fix_addresses = subprocess.run(["setarch", "-R", "true"]).returncode == 0
+    return output_of(*(["setarch", "-R"] if can_fix_addresses else []), program)
+
+
+def test_the_kernels_thread_code_under_asan_and_ubsan(tmp_path):
+    output = build_and_run(tmp_path, "address,undefined", "tests/native/kernel_emulation.cpp")
+    assert int(re.fullmatch(r"(\d+) launches\n", output)[1]) > 5000
+
+
+def test_the_shared_memory_protocol_under_tsan(tmp_path):
+    sources = "tests/native/channel_race.cpp", "csrc/direct/channel.cpp"
+    assert build_and_run(tmp_path, "thread", *sources) == "5000 steps\n"
+
+
+def cuobjdump(*arguments):
+    # A minimal toolkit has no disassembler, but Triton, which torch depends on, does.
+    triton = importlib.util.find_spec("triton")
+    folders = [os.environ["PATH"]]
+    if triton:
+        folders.append(str(Path(triton.origin).parent / "backends/nvidia/bin"))
+    path = os.pathsep.join(folders)
+    tool = shutil.which("cuobjdump", path=path)
+    assert tool, "needs cuobjdump, from the CUDA toolkit or from triton"
+    return output_of(
+        tool, *arguments, "-arch", "sm_90", _library.path, env=os.environ | {"PATH": path}
+    )
+
+
+@pytest.mark.skipif(
+    "9.0" not in _library.native.cuda_architectures, reason="needs a build for sm_90"
+)
+def test_the_machine_code_has_wide_accesses_and_no_spills_or_division():
+    kernels = cuobjdump("-sass").split("Function : ")[1:]
+    assert len(kernels) == 6  # two directions of three splits
+    for kernel in kernels:
+        opcodes = re.findall(r"\*/\s+(?:@!?\w+ )?([A-Z][\w.]*)", kernel)
+        loads = [opcode for opcode in opcodes if re.match(r"LDG?\b", opcode)]
+        stores = [opcode for opcode in opcodes if re.match(r"STG?\b", opcode)]
+        # Single bytes serve only the two ends of a buffer.
+        assert set(loads) == {"LDG.E.128.CONSTANT", "LDG.E.U8.CONSTANT"}
+        assert set(stores) == {"STG.E.128", "STG.E.U8"} and stores.count("STG.E.U8") == 1
+        # Division would show as a reciprocal or a call; spills as local loads and stores.
+        assert not [opcode for opcode in opcodes if re.match("MUFU|CALL|LDL|STL", opcode)]
+    assert re.findall(r"STACK:(\d+)", cuobjdump("-res-usage")) == ["0"] * 6
