@@ -266,6 +266,14 @@ at::Tensor scatter(const Group& group, const at::Tensor& input, const Plan& plan
       [](auto& from, auto& to) { flatten_as(to, from.scalar_type()).copy_(from); });
 }
 
+// There is nothing to send, but a peer's compiled graph may run the collective all the same.
+at::Tensor run_empty(const Group& group, const Call& call, const Plan& plan) {
+  const at::Tensor nothing = allocate_bytes(call.input, 0);
+  wait_all({call.kind == Kind::kGather ? all_gather(group, nothing, nothing, /*async=*/false)
+     : reduce_scatter(group, nothing, nothing, c10d::ReduceOp::SUM, /*async=*/false)});
+  return allocate(plan.output_shape, call.input.options());
+}
+
 // Costs one small exchange, and a second one if that shows a mismatch.
 Plan plan_together(const Group& group, const Call& call) {
   const Proposal proposal(call, group->getRank(), group->getSize());
@@ -296,7 +304,7 @@ at::Tensor run(const Group& group, const Call& call, bool async) {
   const Plan plan =
       check ? plan_together(group, call) : call.plan(group->getRank(), group->getSize());
   if (plan.layout.full_bytes() == 0) {
-    return allocate(plan.output_shape, call.input.options());
+    return run_empty(group, call, plan);
   }
   return call.kind == Kind::kGather ? gather(group, call.input, plan, async)
                                     : scatter(group, call.input, plan, async);

@@ -98,10 +98,10 @@ def test_eager_static_and_dynamic_ranks_send_the_same_bytes(world):
         gathered = gather_unpad(shard, dim, size)
         return gathered, reduce_scatter_unpad(gathered, dim)
 
-    cases = [((8, 4), 0), ((6, 1), 0), ((1, 7, 4), 1), ((1, 7, 3), 1), ((2, 8, 4), 1), ((3, 1), 1)]
+    cases = [((0, 4), 0), ((8, 4), 0), ((6, 1), 0), ((1, 7, 4), 1), ((1, 7, 3), 1), ((2, 8, 4), 1), ((3, 1), 1)]
     for dynamic in (False, True):
         for (shape, dim), dtype in zip(
-            cases * 2, [torch.float32] * 6 + [torch.int64], strict=False
+            cases * 2, [torch.float32] * 7 + [torch.int64] * 2, strict=False
         ):
             torch.compiler.reset()
             full = world.data(*shape, dtype=dtype)

@@ -105,3 +105,30 @@ def test_ranks_share_a_warm_cache_but_not_each_others_slices(world):
             torch.distributed.barrier()
         assert_close(result.to_local(), world.shard(full * full, 0))
         assert not warm or counters["inductor"]["fxgraph_cache_hit"] == 1, counters["inductor"]
+
+
+@on_ranks(2, paths=("direct", "staged"))
+def test_redistributing_between_graph_breaks(world):
+    """Dynamo then meets DTensor's frames, and ours, one at a time."""
+    fused_gather.enable()
+
+    @torch.compiler.disable(recursive=False)
+    def eager_part(x):
+        return x.redistribute(placements=[Shard(1)]).full_tensor()
+
+    compiled = torch.compile(lambda x: eager_part(x * 2) + 1, backend="aot_eager")
+    for rows in (8, 7):
+        full = world.data(rows, 3)
+        assert_close(compiled(world.distribute(full, Shard(0))), full * 2 + 1)
+
+
+@on_ranks(2)
+def test_an_unbacked_global_length(world):
+    fused_gather.enable()
+    compiled = torch.compile(gather_and_add, fullgraph=True)
+    for step, rows in enumerate((8, 7, 3, 20)):
+        full = world.data(rows, 3)
+        x = world.distribute(full, Shard(0))
+        torch._dynamo.decorators.mark_unbacked(x, 0)
+        with one_graph_after(step):
+            assert_close(compiled(x), full + 1)

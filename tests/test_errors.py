@@ -165,6 +165,7 @@ def test_ranks_that_disagree_all_raise_the_same_error(world):
         (lambda: gather_unpad(x[:0], 0, 0), "to size 0"),
         (lambda: gather_unpad(world.data(2, 500000), 0, 6), "float32[2, 500000]"),
         (lambda: gather_ragged(x, 0, [3, 1, 2]), "with sizes [3, 1, 2]"),
+        (lambda: gather_ragged(x, 0, [2**50, 2, 2]), f"with sizes [{2**50}, 2, 2]"),
         (lambda: reduce_scatter_unpad(world.data(6, 2), 0), "reduce-scatter (sum)"),
     ]:
         call = odd_call if world.rank == 2 else lambda: gather_unpad(x, 0, 6)

@@ -44,7 +44,7 @@ struct Piece {
   }
 };
 
-// One call's steps. The first carries the call's digest beside its data, so agreement is free.
+// One call's steps. The first carries the call's digest, beside the data if there is little.
 class Steps {
  public:
   Steps(const Group& group, Connection& connection, const Call& call)
@@ -53,7 +53,8 @@ class Steps {
         session_(connection),
         channel_(session_.channel()) {
     channel_.outbox().digest = proposal_.digest();
-    if (!proposal_.is_valid()) {
+    // A large call can afford a step of its own, and so allocates nothing until all agree.
+    if (!proposal_.is_valid() || plan().layout.max_shard_bytes() > kSlotBytes) {
       channel_.post();
       await();
     }
