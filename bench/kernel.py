@@ -67,7 +67,7 @@ def compare(shape: list[int], num_ranks: int, device: str) -> list[Result]:
         staging[rank, : shard.numel()] = shard.reshape(-1)
     arguments = stacked.flatten(0, 1), num_ranks, shape[DIM]
     torch.compiler.reset()
-    contenders = {
+    contenders: dict[str, Callable[[], Tensor]] = {
         "copy": full.clone,
         "kernel": functools.partial(torch.ops.fused_gather._unpack, staging, shape, DIM, num_ranks),
         "stock": functools.partial(stock, *arguments),

@@ -269,8 +269,10 @@ at::Tensor scatter(const Group& group, const at::Tensor& input, const Plan& plan
 // There is nothing to send, but a peer's compiled graph may run the collective all the same.
 at::Tensor run_empty(const Group& group, const Call& call, const Plan& plan) {
   const at::Tensor nothing = allocate_bytes(call.input, 0);
-  wait_all({call.kind == Kind::kGather ? all_gather(group, nothing, nothing, /*async=*/false)
-     : reduce_scatter(group, nothing, nothing, c10d::ReduceOp::SUM, /*async=*/false)});
+  wait_all(
+      {call.kind == Kind::kGather
+           ? all_gather(group, nothing, nothing, /*async=*/false)
+           : reduce_scatter(group, nothing, nothing, c10d::ReduceOp::SUM, /*async=*/false)});
   return allocate(plan.output_shape, call.input.options());
 }
 

@@ -89,7 +89,10 @@ def _rank_main(rank: int, num_ranks: int, init_method: str) -> None:
         with fused_gather.enabled():
             fused_shape, fused = _run("fused_gather", mesh)
 
-    rows = [("", "stock torch", "fused_gather"), ("output shape", stock_shape, fused_shape)]
+    rows: list[tuple[str, ...]] = [
+        ("", "stock torch", "fused_gather"),
+        ("output shape", stock_shape, fused_shape),
+    ]
     rows += [
         (f"batch {b}, length {s}", *pair) for (b, s), *pair in zip(CASES, stock, fused, strict=True)
     ]

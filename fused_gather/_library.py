@@ -14,6 +14,8 @@ from filelock import FileLock, Timeout
 
 from fused_gather import _build
 
+TORCH_VERSION = tuple(int(part) for part in torch.__version__.split(".")[:2])
+
 
 def _say(message: str) -> None:
     print(f"fused_gather: {message}", file=sys.stderr, flush=True)
@@ -65,7 +67,7 @@ def _build_in_cache(nvcc: str | None) -> Path:
 
 
 def _locate() -> Path:
-    if torch.__version__ < (2, 11) or not dist.is_available():
+    if TORCH_VERSION < (2, 11) or not dist.is_available():
         raise ImportError(
             "fused_gather needs torch 2.11 or newer, with torch.distributed, "
             f"but found {torch.__version__}; run `pip install --upgrade torch`"

@@ -41,7 +41,6 @@ def test_meta_tensors():
         raw_gather(shard, 1, -1, "any")
 
 
-@pytest.mark.core
 @on_ranks(3)
 def test_one_graph_for_every_length(world):
     mesh = world.mesh
@@ -98,7 +97,15 @@ def test_eager_static_and_dynamic_ranks_send_the_same_bytes(world):
         gathered = gather_unpad(shard, dim, size)
         return gathered, reduce_scatter_unpad(gathered, dim)
 
-    cases = [((0, 4), 0), ((8, 4), 0), ((6, 1), 0), ((1, 7, 4), 1), ((1, 7, 3), 1), ((2, 8, 4), 1), ((3, 1), 1)]
+    cases = [
+        ((0, 4), 0),
+        ((8, 4), 0),
+        ((6, 1), 0),
+        ((1, 7, 4), 1),
+        ((1, 7, 3), 1),
+        ((2, 8, 4), 1),
+        ((3, 1), 1),
+    ]
     for dynamic in (False, True):
         for (shape, dim), dtype in zip(
             cases * 2, [torch.float32] * 7 + [torch.int64] * 2, strict=False
@@ -183,7 +190,6 @@ def test_async_tp_finds_its_patterns_in_static_even_graphs(world, dim):
     assert found == [(dim, 1, dim)]
 
 
-@pytest.mark.core
 @pytest.mark.parametrize("strict", [False, True])
 @on_ranks(2)
 def test_export_keeps_the_symbolic_size(world, strict):

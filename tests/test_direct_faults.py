@@ -84,7 +84,6 @@ def stall():
     check_gather()  # other groups are not affected
 
 
-@pytest.mark.core
 def test_a_stalled_peer_raises_at_the_groups_timeout():
     with Ranks(3) as ranks:
         ranks.run(stall)
@@ -131,7 +130,7 @@ def run_out_of_memory():
     if dist.get_rank() == 1:
         used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
         resource.setrlimit(resource.RLIMIT_AS, (used + 2**26, used + 2**26))
-    with pytest.raises(RuntimeError, match="allocate|rank 1 of 2 was interrupted, or failed"):
+    with pytest.raises(RuntimeError, match=r"allocate|rank 1 of 2 was interrupted, or failed"):
         gather_unpad(shard, 0, 2**26)
     expect_failure("rank 1 of 2 was interrupted, or failed")
 

@@ -57,7 +57,6 @@ def test_lengths_on_a_mesh_that_shards_one_dim_twice(world):
         assert_close(compiled(world.distribute(full, Shard(0), Shard(0))), full + 1)
 
 
-@pytest.mark.core
 @pytest.mark.parametrize(
     ("source", "target"),
     [
@@ -132,3 +131,26 @@ def test_an_unbacked_global_length(world):
         torch._dynamo.decorators.mark_unbacked(x, 0)
         with one_graph_after(step):
             assert_close(compiled(x), full + 1)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("shape", [(None, 3, 4), (1, None, 4), (None, 4)], ids=str)
+@on_ranks(2, paths=("direct",))
+def test_a_linear_layer_after_a_gather_needs_one_graph_in_any_layout(world, shape):
+    fused_gather.enable()
+    dim, weight = shape.index(None), world.data(6, 4)
+    sharded_weight = world.distribute(weight, Shard(0))
+
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def compiled(x):
+        return torch.nn.functional.linear(x.redistribute(placements=[Replicate()]), sharded_weight)
+
+    for step, size in enumerate((20, 21, 5, 6)):
+        full = world.data(*(length or size for length in shape))
+        x = world.distribute(full, Shard(dim))
+        torch._dynamo.maybe_mark_dynamic(x, dim)
+        with one_graph_after(step):
+            result = compiled(x.requires_grad_()).full_tensor()
+        assert_close(result, full @ weight.t())
+        result.sum().backward()
+        assert_close(x.grad.full_tensor(), weight.sum(0).expand_as(full))

@@ -176,7 +176,6 @@ def test_ranks_that_disagree_all_raise_the_same_error(world):
     assert_same_bytes(gather_unpad(x, -2 if world.rank else 0, 6), x.repeat(3, 1))
 
 
-@pytest.mark.core
 @pytest.mark.parametrize("compiled", [False, True])
 @on_ranks(3)
 def test_dtensor_shards_that_are_not_chunks(world, compiled):

@@ -168,6 +168,7 @@ def test_every_way_to_name_a_group(world):
 @pytest.mark.core
 @on_ranks(3)
 def test_async_results_wait_on_first_use(world):
+    pending = torch._C._distributed_c10d._get_work_registry_size()
     fulls = [world.data(batch, 7, 4, seed=batch) for batch in (1, 2, 3)]
     gathers = [gather_unpad(world.shard(full, 1), 1, 7, async_op=True) for full in fulls]
     scatters = [reduce_scatter_unpad(full, 1, async_op=True) for full in fulls]
@@ -175,7 +176,7 @@ def test_async_results_wait_on_first_use(world):
         assert type(gathered) is type(scattered) is AsyncCollectiveTensor
         assert_same_bytes(gathered * 1, full)
         assert_close(gather_unpad(scattered, 1, 7), full * 3)
-    assert torch._C._distributed_c10d._get_work_registry_size() == 0
+    assert torch._C._distributed_c10d._get_work_registry_size() == pending
 
 
 @on_ranks(2)

@@ -36,7 +36,6 @@ def test_small_sizes_with_zeros(world):
         check_both_directions(world, (2, 3, 4), dim, list(sizes))
 
 
-@pytest.mark.core
 @on_ranks(3)
 def test_skewed_sizes(world):
     splits = [[0, 1501, 0], [1501, 0, 0], [3, 0, 1200], [1, 1301, 90], [500, 520, 480]]
@@ -101,7 +100,6 @@ def test_the_traced_length_is_the_sum_of_sizes(world):
     assert node.meta["example_value"].size(0).node.expr == (first + second).node.expr
 
 
-@pytest.mark.core
 @on_ranks(2)
 def test_exchanged_sizes_are_unbacked_under_compile(world):
     compiled = torch.compile(lambda x: gather_ragged(x, 0) * 2, dynamic=True, fullgraph=True)

@@ -54,7 +54,7 @@ def test_against_the_reference(device):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_slots_that_cannot_hold_the_shards(device):
-    with pytest.raises(ValueError, match="a slot of 4 elements must .* hold the largest shard"):
+    with pytest.raises(ValueError, match=r"a slot of 4 elements must .* hold the largest shard"):
         ops._unpack(torch.zeros(8, device=device), [2, 7], 1, 2)
     with pytest.raises(ValueError, match="a multiple of 16 bytes"):
         ops._pack(torch.zeros(2, 7, device=device), 1, 2, 9)

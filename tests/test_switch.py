@@ -54,7 +54,7 @@ def test_the_context_manager_restores_the_setting_before_it():
 def test_a_shim_is_active_only_where_it_is_needed():
     stock = proxy_tensor.set_proxy_slot
     fused_gather.enable()
-    needed = torch.__version__.startswith(("2.13.", "2.14."))
+    needed = torch.__version__ < "2.16"
     assert (proxy_tensor.set_proxy_slot is not stock) == needed
 
 
@@ -86,7 +86,8 @@ assert before == (vars(Shard), vars(DTensor)) and not torch.cuda.is_initialized(
 def test_no_graph_is_reused_under_the_other_setting(world):
     """Neither in memory nor from the on-disk cache, which each setting fills for the other."""
     compiled = torch.compile(lambda x: x.full_tensor() + 1, fullgraph=True)
-    full = world.data(2, 9, 3)
+    # Even, because stock torch can load another rank's graph when their shards differ.
+    full = world.data(2, 10, 3)
     sharded = world.distribute(full, Shard(1))
     for switch in (fused_gather.disable, fused_gather.enable) * 2:
         switch()

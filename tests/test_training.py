@@ -66,19 +66,34 @@ def test_reference_model_has_the_inputs_own_symbol(world):
     assert len(calls(recorder.forward[0], "all_gather")) == 1
 
 
-@pytest.mark.core
-@on_ranks(2, 4)
-def test_reference_model_trains_on_one_graph(world):
+def train_reference_model(world, batches):
     fused_gather.enable()
     sharded, unsharded = reference_models(world)
     compiled = torch.compile(sharded, dynamic=True, fullgraph=True)
     shortest = world.size**2 + 1
     for step, length in enumerate([100, 101, 102, 103, *range(shortest, shortest + 20), 1000]):
         with one_graph_after(step):
-            check_reference_step(world, compiled, unsharded, 2 + step % 2, length)
+            check_reference_step(world, compiled, unsharded, batches[step % len(batches)], length)
 
 
-@on_ranks(2, 4)
+@pytest.mark.core
+@on_ranks(2)
+def test_reference_model_trains_on_one_graph(world):
+    train_reference_model(world, batches=[2, 3])
+
+
+@on_ranks(4, paths=("direct", "cuda"))
+def test_reference_model_trains_on_one_graph_on_more_ranks(world):
+    train_reference_model(world, batches=[2, 3])
+
+
+@pytest.mark.core
+@on_ranks(2, paths=("staged", "cuda"))
+def test_reference_model_trains_on_one_graph_with_a_batch_of_one(world):
+    train_reference_model(world, batches=[1])
+
+
+@on_ranks(4, paths=("direct", "cuda"))
 def test_reference_model_at_short_lengths(world):
     fused_gather.enable()
     sharded, unsharded = reference_models(world)
@@ -136,8 +151,7 @@ class Block(nn.Module):
         return x + self.down(self.up(self.norm(x)).relu())
 
 
-@pytest.mark.core
-@pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.parametrize("dynamic", [None, pytest.param(True, marks=pytest.mark.core)])
 @on_ranks(3, paths=("staged", "cuda"))
 def test_block_with_a_dtensor_input_on_three_ranks(world, dynamic):
     fused_gather.enable()

@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import make_contiguous_strides_for
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch._utils import _maybe_view_chunk_cat
@@ -52,7 +51,12 @@ def _is_static_and_unpadded(
 
 
 def _prefix(flat: Tensor, shape: Sequence[int]) -> Tensor:
-    return flat.as_strided(shape, make_contiguous_strides_for(list(shape)))
+    numel = math.prod(shape)
+    if statically_known_true(numel == 0):
+        return flat.new_empty(shape)  # Inductor cannot order the strides of an empty view
+    if not statically_known_true(numel == flat.numel()):
+        flat = flat.as_strided([numel], [1])  # a slice would guard on whether anything is cut
+    return flat.view(shape)
 
 
 def _gather_with_torch(shard: Tensor, dim: int, size: int, group_name: str) -> Tensor:
@@ -95,7 +99,7 @@ def _lower_all_gather(
     if _uses_torch_collective(shard, sizes):
         return _gather_with_torch(shard, dim % shard.dim(), size, group_name)
     flat = c10d.wait_tensor(ops._all_gather_flat(shard, dim, size, sizes, group_name))
-    return flat.view(shape_with(shard.shape, dim, size))
+    return _prefix(flat, shape_with(shard.shape, dim, size))
 
 
 def _lower_gather_unpad(shard: Tensor, dim: int, size: int, group_name: str) -> Tensor:
@@ -108,7 +112,7 @@ def _lower_reduce_scatter(
     if _uses_torch_collective(tensor, sizes) and op in ("sum", "avg"):
         return _reduce_scatter_with_torch(tensor, dim % tensor.dim(), rows, op, group_name)
     flat = c10d.wait_tensor(ops._reduce_scatter_flat(tensor, dim, rows, sizes, op, group_name))
-    return flat.view(shape_with(tensor.shape, dim, rows))
+    return _prefix(flat, shape_with(tensor.shape, dim, rows))
 
 
 def _lower_at_functionalization(op: Any, lower: Callable[..., Tensor]) -> None:
@@ -135,7 +139,8 @@ def register_with_inductor() -> None:
     from torch._inductor.lowering import register_lowering
 
     def lower(op: Any, *args: Any) -> Any:
-        return ir.TensorBox.create(ir._CollectiveKernel.create_out_of_place(op, *args))
+        kernel: Any = ir._CollectiveKernel.create_out_of_place(op, *args)
+        return ir.TensorBox.create(kernel)
 
     for op in (ops._all_gather_flat.default, ops._reduce_scatter_flat.default):
         register_lowering(op, type_promotion_kind=None)(functools.partial(lower, op))

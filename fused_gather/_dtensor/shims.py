@@ -5,15 +5,16 @@ from typing import Any
 
 import torch
 import torch.distributed.config
+from torch.distributed.tensor._ops._view_ops import InputDim
 
 from fused_gather._dtensor.patch import Patch
-
-_VERSION = tuple(int(part) for part in torch.__version__.split(".")[:2])
+from fused_gather._library import TORCH_VERSION
 
 
 def _keep_first_source(original: Callable[..., None], obj: Any, tracer: Any, proxy: Any) -> None:
     """When a derived size simplifies to a plain symbol, the tracer makes it that symbol's source.
-    It is then computed from itself, and tracing ends in RecursionError."""
+    It is then computed from itself, and tracing ends in RecursionError. On 2.11 it takes a
+    batch of 1, where `batch * s` is `s`."""
     symbol = obj.node.expr if isinstance(obj, torch.SymInt) else None
     first = None if symbol is None else tracer.sympy_expr_tracker.get(symbol)
     original(obj, tracer, proxy)
@@ -26,8 +27,34 @@ _SIZE_RECURSION = Patch(
 )
 
 
+def _input_dims(spec: Any) -> set[int]:
+    if isinstance(spec, InputDim):
+        return {spec.input_dim}
+    return {dim for inner in spec.inputs() for dim in _input_dims(inner)}
+
+
+def _split_without_guard(original: Callable[..., Any], propagator: Any, split: Any) -> Any:
+    """A view that splits a dim asks whether the first part divides by the mesh size, even where
+    nothing shards that dim and the answer goes unused. A linear layer makes such a view."""
+    size = split.group_shape[split.split_id]
+    sharded = {getattr(placement, "dim", None) for placement in propagator.input_src_placements}
+    if not isinstance(size, torch.SymInt) or sharded & _input_dims(split):
+        return original(propagator, split)
+    with size.node.shape_env.suppress_guards():
+        return original(propagator, split)
+
+
+_SPLIT_GUARD = Patch(
+    "torch.distributed.tensor._ops._view_ops:_ViewShardingPropagator",
+    "_analyze_split",
+    "self, cmd",
+    _split_without_guard,
+)
+
+
 def needed() -> list[Patch]:
-    return [_SIZE_RECURSION] if (2, 13) <= _VERSION <= (2, 14) else []
+    shims = [(_SIZE_RECURSION, TORCH_VERSION < (2, 16)), (_SPLIT_GUARD, TORCH_VERSION >= (2, 12))]
+    return [patch for patch, is_needed in shims if is_needed]
 
 
 _ONE_RANK_CONFIG = next(
