@@ -4,7 +4,7 @@ import argparse
 import functools
 import statistics
 import sys
-import time
+import timeit
 from collections.abc import Callable
 
 import torch
@@ -47,12 +47,7 @@ def time_on_gpu(run: Callable[[], Tensor], calls: int = 10) -> float:
 
 
 def time_on_cpu(run: Callable[[], Tensor]) -> float:
-    times = []
-    for _ in range(11):
-        start = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+    return statistics.median(timeit.repeat(run, number=1, repeat=11))
 
 
 def compare(shape: list[int], num_ranks: int, device: str) -> list[Result]:

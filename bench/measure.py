@@ -7,6 +7,7 @@ import re
 import statistics
 import tempfile
 import time
+import timeit
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -110,6 +111,9 @@ def _seconds_per_call(contender: Contender, calls: int, device: str) -> float:
         contender.run()
         dist.barrier()
         synchronize(device)
+        if device == "cpu":
+            # The median, because one call in many waits tens of milliseconds for fresh pages.
+            return worst(statistics.median(timeit.repeat(contender.run, number=1, repeat=calls)))
         start = time.perf_counter()
         for _ in range(calls):
             contender.run()
@@ -134,7 +138,7 @@ def compare(
             measurable = output_bytes >= 4 * 2**20
             peak = int(worst(peak_bytes(contender.run, device))) if measurable else None
         results[name] = Result(case, name, 0, correct, output_bytes, peak)
-        calls[name] = max(1, int(0.1 / _seconds_per_call(contender, 1, device)))
+        calls[name] = max(3, int(0.15 / _seconds_per_call(contender, 3, device)))
     times = [
         {name: _seconds_per_call(each, calls[name], device) for name, each in contenders.items()}
         for _ in range(rounds)

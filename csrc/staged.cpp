@@ -37,11 +37,13 @@ bool can_send_as_is(const at::Tensor& tensor, int64_t bytes) {
          reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % kSlotAlignBytes == 0;
 }
 
-// One padded collective is the fastest, unless a ragged split would make it mostly padding.
-Slots choose_slots(const Layout& layout) {
+// One padded collective, unless a ragged split needs much padding. NCCL's all-gather beats its
+// broadcasts, so is worth some; gloo's copies everything once more, so is not.
+Slots choose_slots(const Layout& layout, const at::Tensor& input) {
   constexpr int64_t kFreePaddingBytes = 256 << 10;
   const Slots equal = Slots::equal(layout);
-  const int64_t allowed = layout.full_bytes() + layout.full_bytes() / 4 + kFreePaddingBytes;
+  const int64_t allowed =
+      layout.full_bytes() + (input.is_cuda() ? layout.full_bytes() / 4 : 0) + kFreePaddingBytes;
   const bool skewed = layout.is_ragged() && equal.stride_bytes > allowed / layout.num_ranks;
   return skewed ? Slots::tight() : equal;
 }
@@ -201,7 +203,7 @@ at::Tensor finish_with_copy(
 
 at::Tensor gather(const Group& group, const at::Tensor& shard, const Plan& plan, bool async) {
   const Layout& layout = plan.layout;
-  const Slots slots = choose_slots(layout);
+  const Slots slots = choose_slots(layout, shard);
   // The result keeps its slack for as long as it lives.
   constexpr int64_t kFreeSlackBytes = 4 << 10;
   const int64_t slack_bytes = slots.total_bytes(layout) - layout.full_bytes();
@@ -241,7 +243,7 @@ at::Tensor scatter(const Group& group, const at::Tensor& input, const Plan& plan
   const Op op = kOps[static_cast<int>(plan.reduction)];
   const at::ScalarType wire_dtype = c10::toRealValueType(input.scalar_type());
   const Layout& layout = plan.layout;
-  const Slots slots = choose_slots(layout);
+  const Slots slots = choose_slots(layout, input);
 
   at::Tensor staging = input;
   if (slots.is_tight() || !slots_are_in_place(layout, slots) ||

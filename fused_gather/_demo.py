@@ -84,7 +84,9 @@ def _rank_main(rank: int, num_ranks: int, init_method: str) -> None:
     with torch.no_grad():
         # The table reports stock's failure; its logged traceback would only bury that.
         logging.disable(logging.ERROR)
-        stock_shape, stock = _run("stock", mesh)
+        # Stock torch can load another rank's graph from this cache, and then abort.
+        with torch._functorch.config.patch(enable_autograd_cache=False):
+            stock_shape, stock = _run("stock", mesh)
         logging.disable(logging.NOTSET)
         with fused_gather.enabled():
             fused_shape, fused = _run("fused_gather", mesh)

@@ -14,9 +14,8 @@ import torch.distributed as dist
 
 import fused_gather
 
-# Ranks fork from a server that has imported all this once.
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["fused_gather", "pytest", "torch._inductor.compile_fx"])
+# CPU ranks fork from a server that has imported all this once. CUDA does not survive a fork.
+multiprocessing.set_forkserver_preload(["fused_gather", "pytest", "torch._inductor.compile_fx"])
 TIMEOUT_SECONDS = 900
 
 
@@ -58,11 +57,12 @@ def _serve(pipe, rank, num_ranks, device, folder):
 class Ranks:
     def __init__(self, num_ranks, device="cpu"):
         self._folder = tempfile.TemporaryDirectory()
+        context = multiprocessing.get_context("spawn" if device == "cuda" else "forkserver")
         self._pipes, self.processes = [], []
         for rank in range(num_ranks):
-            ours, theirs = _CONTEXT.Pipe()
+            ours, theirs = context.Pipe()
             arguments = (theirs, rank, num_ranks, device, self._folder.name)
-            self.processes.append(_CONTEXT.Process(target=_serve, args=arguments))
+            self.processes.append(context.Process(target=_serve, args=arguments))
             self.processes[-1].start()
             theirs.close()
             self._pipes.append(ours)

@@ -138,3 +138,13 @@ def run_out_of_memory():
 def test_a_peer_that_cannot_allocate_its_result():
     with Ranks(2) as ranks:
         ranks.run(run_out_of_memory)
+
+
+def wait_in_a_wrapped_group():
+    dist.set_debug_level(dist.DebugLevel.DETAIL)  # wraps the backend of each new group
+    stall()
+
+
+def test_the_timeout_under_torch_distributed_debug():
+    with Ranks(3) as ranks:
+        ranks.run(wait_in_a_wrapped_group)

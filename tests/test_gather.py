@@ -125,18 +125,18 @@ def test_results_are_independent_and_their_slack_is_zero(world):
         assert not storage[result.numel() :].any()
 
 
-@on_ranks(3)
+@on_ranks(4)
 def test_every_reduction(world):
     combiners = {"sum": torch.add, "product": torch.mul, "min": torch.minimum, "max": torch.maximum}
     real = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
     for dtype in [*real, torch.int8, torch.uint8, torch.int32, torch.int64]:
-        inputs = [(term % 5 + 1).to(dtype) for term in terms(world, 3, 7, 5)]
+        inputs = [(term % 3 + 1).to(dtype) for term in terms(world, 3, 7, 5)]
         for op, combine in combiners.items():
             expected = world.shard(functools.reduce(combine, inputs), 1)
             assert_same_bytes(reduce_scatter_unpad(inputs[world.rank], 1, op=op), expected)
     for dtype in [*real, torch.complex64]:
-        inputs = [term * 3 for term in terms(world, 3, 7, 5, dtype=dtype)]
-        expected = world.shard(sum(inputs) / 3, 1)
+        inputs = terms(world, 3, 7, 5, dtype=dtype)
+        expected = world.shard(sum(inputs) / 4, 1)
         assert_close(reduce_scatter_unpad(inputs[world.rank], 1, op="avg"), expected)
 
 
