@@ -27,6 +27,7 @@ def _rank_main(rank: int, size: int, store: str, device: str, main: Callable[[],
         "nccl" if device == "cuda" else "gloo", store, rank=rank, world_size=size
     )
     main()
+    dist.barrier()  # gloo can abort if Python exits while it still holds a tensor
     dist.destroy_process_group()
 
 

@@ -37,15 +37,18 @@ bool can_send_as_is(const at::Tensor& tensor, int64_t bytes) {
          reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % kSlotAlignBytes == 0;
 }
 
-// One padded collective, unless a ragged split needs much padding. NCCL's all-gather beats its
-// broadcasts, so is worth some; gloo's copies everything once more, so is not.
+// One padded collective, unless a ragged split is cheaper with one collective for each rank.
 Slots choose_slots(const Layout& layout, const at::Tensor& input) {
-  constexpr int64_t kFreePaddingBytes = 256 << 10;
+  // Sending this much takes about as long as starting a collective.
+  constexpr int64_t kLatencyBytes = 64 << 10;
   const Slots equal = Slots::equal(layout);
-  const int64_t allowed =
-      layout.full_bytes() + (input.is_cuda() ? layout.full_bytes() / 4 : 0) + kFreePaddingBytes;
-  const bool skewed = layout.is_ragged() && equal.stride_bytes > allowed / layout.num_ranks;
-  return skewed ? Slots::tight() : equal;
+  const int64_t mean_bytes = layout.full_bytes() / layout.num_ranks;
+  // NCCL's all-gather is worth some padding. gloo's copies everything twice, so loses to its
+  // broadcasts on large shards even with none.
+  const int64_t worthwhile_bytes =
+      input.is_cuda() ? mean_bytes + mean_bytes / 4 : std::min(mean_bytes, 16 * kLatencyBytes);
+  const bool tight = layout.is_ragged() && equal.stride_bytes > worthwhile_bytes + kLatencyBytes;
+  return tight ? Slots::tight() : equal;
 }
 
 // Whether every shard's slot starts where the shard starts in the full tensor.

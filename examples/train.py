@@ -45,6 +45,7 @@ def main() -> None:
         if dist.get_rank() == 0:
             value, seconds = loss.item(), time.perf_counter() - start
             print(f"step {step:2}  length {length:3}  loss {value:.3f}  {seconds:6.2f} s")
+    dist.barrier()  # gloo can abort if Python exits while it still holds a tensor
     dist.destroy_process_group()
 
 

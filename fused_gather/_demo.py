@@ -102,6 +102,7 @@ def _rank_main(rank: int, num_ranks: int, init_method: str) -> None:
     _say()
     for label, left, right in rows:
         _say(f"{label:<22}{left:<{width + 3}}{right}")
+    dist.barrier()  # gloo can abort if Python exits while it still holds a tensor
     dist.destroy_process_group()
     if set(fused) != {"ok"}:
         sys.exit(1)
