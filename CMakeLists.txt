@@ -23,7 +23,9 @@ add_library(_C MODULE
   csrc/module.cpp
   csrc/ops.cpp
   csrc/row_copy/row_copy.cpp
-  csrc/staged.cpp)
+  csrc/staged/pending.cpp
+  csrc/staged/staged.cpp
+  csrc/staged/uneven.cpp)
 set_target_properties(_C PROPERTIES
   PREFIX ""
   CXX_STANDARD 20

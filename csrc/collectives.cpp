@@ -5,7 +5,7 @@
 #include "direct/direct.h"
 #include "row_copy/row_copy.h"
 #include "settings.h"
-#include "staged.h"
+#include "staged/staged.h"
 
 namespace fused_gather {
 namespace {

@@ -13,6 +13,7 @@ namespace fused_gather {
 using Group = c10::intrusive_ptr<c10d::ProcessGroup>;
 // Null where a synchronous call has nothing left to wait for.
 using Work = c10::intrusive_ptr<c10d::Work>;
+using Works = std::vector<Work>;
 
 // Raises if this rank is not a member of a group of that name.
 Group resolve_group(const std::string& name);

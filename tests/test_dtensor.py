@@ -87,7 +87,7 @@ def test_strided_shard(world):
 
 @pytest.mark.core
 @on_ranks(3)
-def test_async_redistribute_and_double_backward(world):
+def test_async_redistribute(world):
     fused_gather.enable()
     full = world.data(2, 7, 3).requires_grad_()
     x = world.distribute(full.detach(), Shard(1)).requires_grad_()
@@ -101,19 +101,22 @@ def test_async_redistribute_and_double_backward(world):
     assert isinstance(scattered.to_local(), AsyncCollectiveTensor) == (world.path != "direct")
     assert_close(scattered.full_tensor(), full)
 
-    def second_derivative():
+
+@pytest.mark.core
+@on_ranks(3)
+def test_double_backward(world):
+    fused_gather.enable()
+    full = world.data(2, 7, 3)
+    x = world.distribute(full, Shard(1)).requires_grad_()
+    # Before the gather, since torch 2.11 cannot differentiate a redistribution's backward.
+    inner = x.pow(3)
+    (outer,) = torch.autograd.grad(inner.redistribute(placements=[Replicate()]).sum(), inner)
+    (first,) = torch.autograd.grad(inner, x, outer, create_graph=True)
+    assert_close(torch.autograd.grad(first.full_tensor().sum(), x)[0].full_tensor(), 6 * full)
+    if torch.__version__ >= "2.12":
         loss = x.redistribute(placements=[Replicate()]).pow(3).sum()
         (first,) = torch.autograd.grad(loss, x, create_graph=True)
-        return torch.autograd.grad(first.sum(), x)[0].full_tensor()
-
-    fused_gather.disable()
-    try:
-        second_derivative()
-    except RuntimeError:
-        assert torch.__version__ < (2, 13), "stock torch can do this by now"
-        return
-    fused_gather.enable()
-    assert_close(second_derivative(), 6 * full)
+        assert_close(torch.autograd.grad(first.sum(), x)[0].full_tensor(), 6 * full)
 
 
 @on_ranks(2)

@@ -9,6 +9,7 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import fused_gather
@@ -82,13 +83,13 @@ def test_the_most_ragged_ranks(device, num_ranks):
 @pytest.mark.skipif(bool(_library.native.cuda_architectures), reason="needs a CPU-only build")
 def test_a_cuda_tensor_on_a_cpu_only_build():
     # A tensor that only claims to be on a GPU: the check must come before any access.
-    storage = torch._C._construct_storage_from_data_pointer(16, torch.device("cuda:0"), 8)
-    metadata = {"size": (2,), "stride": (1,), "storage_offset": 0, "dtype": torch.float32}
-    tensor = torch._C._construct_CUDA_Tensor_From_Storage_And_Metadata(metadata, storage)
+    with FakeTensorMode():
+        tensor = torch.empty(2, device="cuda:0")
+    kernel = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
         with pytest.raises(ValueError, match=r"on cuda:0, but .* built without CUDA; put an nvcc"):
-            fused_gather.gather_unpad(tensor, 0, 2)
+            ops.gather_unpad.default.redispatch(kernel, tensor, 0, 2, "0")
     finally:
         dist.destroy_process_group()
 

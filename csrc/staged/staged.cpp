@@ -1,19 +1,15 @@
-#include "staged.h"
+#include "staged/staged.h"
 
 #include <ATen/record_function.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
-
-#include <functional>
-#include <mutex>
 
 #include "agreement.h"
 #include "row_copy/row_copy.h"
 #include "settings.h"
+#include "staged/pending.h"
+#include "staged/uneven.h"
 
 namespace fused_gather::staged {
 namespace {
-
-using Works = std::vector<Work>;
 
 // A tensor, not a view, on the memory of `base` from its first byte on.
 at::Tensor reinterpret(const at::Tensor& base, at::ScalarType dtype, at::IntArrayRef shape) {
@@ -78,101 +74,9 @@ std::vector<at::Tensor> split_bytes(const at::Tensor& buffer, const Layout& layo
   return pieces;
 }
 
-// NCCL takes lists of uneven tensors, and groups one broadcast or reduction for each.
-bool takes_uneven_lists(const Group& group, const at::Tensor& tensor) {
-  return backend_name(group, tensor.device().type()) == "nccl";
-}
-
-Works broadcast_pieces(const Group& group, const std::vector<at::Tensor>& pieces, bool async) {
-  if (takes_uneven_lists(group, pieces[0])) {
-    std::vector<std::vector<at::Tensor>> outputs{pieces};
-    std::vector<at::Tensor> inputs{pieces[group->getRank()]};
-    c10d::AllgatherOptions options;
-    options.asyncOp = async;
-    return {group->allgather(outputs, inputs, options)};
-  }
-  Works works;
-  c10d::BroadcastOptions options;
-  for (const at::Tensor& piece : pieces) {
-    if (std::vector<at::Tensor> tensors{piece}; piece.numel() > 0) {
-      works.push_back(group->broadcast(tensors, options));
-    }
-    ++options.rootRank;
-  }
-  return works;
-}
-
-// Reduces each piece into its owner's copy of it. The other pieces may be overwritten.
-Works reduce_pieces(
-    const Group& group,
-    const std::vector<at::Tensor>& pieces,
-    const c10d::ReduceOp& op,
-    bool async) {
-  if (takes_uneven_lists(group, pieces[0])) {
-    std::vector<at::Tensor> outputs{pieces[group->getRank()]};
-    std::vector<std::vector<at::Tensor>> inputs{pieces};
-    c10d::ReduceScatterOptions options;
-    options.reduceOp = op;
-    options.asyncOp = async;
-    return {group->reduce_scatter(outputs, inputs, options)};
-  }
-  Works works;
-  c10d::ReduceOptions options;
-  options.reduceOp = op;
-  for (const at::Tensor& piece : pieces) {
-    if (std::vector<at::Tensor> tensors{piece}; piece.numel() > 0) {
-      works.push_back(group->reduce(tensors, options));
-    }
-    ++options.rootRank;
-  }
-  return works;
-}
-
-void wait_all(const Works& works) {
-  for (const Work& work : works) {
-    if (work) {
-      work->wait();
-    }
-  }
-}
-
-// Waits for the collectives, then runs the copy that follows them, if any, on the waiter's stream.
-class PendingCopy : public c10d::Work {
- public:
-  PendingCopy(Works works, std::vector<at::Tensor> buffers, std::function<void()> copy)
-      : works_(std::move(works)), buffers_(std::move(buffers)), copy_(std::move(copy)) {}
-
-  bool wait(std::chrono::milliseconds /*timeout*/) override {
-    std::call_once(done_, [this] {
-      wait_all(works_);
-      if (!copy_) {
-        return;
-      }
-      copy_();
-      for (const at::Tensor& buffer : buffers_) {
-        // The waiter's stream need not be the one that allocated the buffer.
-        if (buffer.is_cuda() && buffer.numel() > 0) {
-          const c10::impl::VirtualGuardImpl device(at::kCUDA);
-          device.recordDataPtrOnStream(
-              buffer.storage().data_ptr(), device.getStream(buffer.device()));
-        }
-      }
-    });
-    return true;
-  }
-
- private:
-  Works works_;
-  std::vector<at::Tensor> buffers_;
-  std::function<void()> copy_;
-  std::once_flag done_;
-};
-
 at::Tensor finish(at::Tensor output, Works works, bool async) {
   if (async) {
-    c10d::register_work(
-        output,
-        c10::make_intrusive<PendingCopy>(std::move(works), std::vector<at::Tensor>(), nullptr));
+    finish_on_wait(output, std::move(works));
   } else {
     wait_all(works);
   }
@@ -194,10 +98,7 @@ at::Tensor finish_with_copy(
   }
   const at::Tensor output = allocate(plan.output_shape, like.options());
   if (async) {
-    c10d::register_work(
-        output,
-        c10::make_intrusive<PendingCopy>(
-            std::move(works), std::vector{staging, output}, [=] { copy(staging, output); }));
+    finish_on_wait(output, std::move(works), {staging, output}, [=] { copy(staging, output); });
   } else {
     copy(staging, output);
   }
