@@ -88,7 +88,8 @@ def test_each_redistribution_needs_one_graph(world, source, target):
 
 @pytest.mark.core
 @pytest.mark.skipif(
-    torch.__version__.startswith("2.13."), reason="this torch cannot cache graphs of DTensor inputs"
+    torch.__version__.startswith(("2.13.", "2.14.")),
+    reason="this torch cannot cache graphs of DTensor inputs",
 )
 @on_ranks(3, paths=("direct",))
 def test_ranks_share_a_warm_cache_but_not_each_others_slices(world):
