@@ -16,7 +16,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch._utils import _maybe_view_chunk_cat
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
 from fused_gather import _groups
 from fused_gather._checks import check_dim
@@ -51,9 +51,9 @@ def _is_static_and_unpadded(
 
 
 def _prefix(flat: Tensor, shape: Sequence[int]) -> Tensor:
-    numel = math.prod(shape)
-    if statically_known_true(numel == 0):
+    if any(guard_or_false(length == 0) for length in shape):
         return flat.new_empty(shape)  # Inductor cannot order the strides of an empty view
+    numel = math.prod(shape)
     if not statically_known_true(numel == flat.numel()):
         flat = flat.as_strided([numel], [1])  # a slice would guard on whether anything is cut
     return flat.view(shape)
