@@ -91,8 +91,9 @@ def test_each_redistribution_needs_one_graph(world, source, target):
     torch.__version__.startswith(("2.13.", "2.14.")),
     reason="this torch cannot cache graphs of DTensor inputs",
 )
+@pytest.mark.parametrize("dynamic", [False, True])
 @on_ranks(3, paths=("direct",))
-def test_ranks_share_a_warm_cache_but_not_each_others_slices(world):
+def test_ranks_share_a_warm_cache_but_not_each_others_slices(world, dynamic):
     def function(replicated, sharded):
         return replicated * sharded  # slices `replicated` at an offset that depends on the rank
 
@@ -104,7 +105,7 @@ def test_ranks_share_a_warm_cache_but_not_each_others_slices(world):
         counters.clear()
         for turn in range(world.size):
             if turn == world.rank:
-                result = torch.compile(function, dynamic=True, fullgraph=True)(*inputs)
+                result = torch.compile(function, dynamic=dynamic, fullgraph=True)(*inputs)
             torch.distributed.barrier()
         assert_close(result.to_local(), world.shard(full * full, 0))
         assert not warm or counters["inductor"]["fxgraph_cache_hit"] == 1, counters["inductor"]

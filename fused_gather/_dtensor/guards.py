@@ -38,8 +38,8 @@ def _guard_global_shape(original: Callable[..., None], builder: Any, guard: Any)
 def _extend_cache_key(
     original: Callable[..., None], details: Any, *args: Any, **kwargs: Any
 ) -> None:
-    """DTensor's code runs below the graph that the on-disk cache is keyed on, and bakes the rank
-    into slices that look alike on all ranks once their sizes are symbolic."""
+    """DTensor's code runs below the graph that the on-disk cache is keyed on, and bakes in the
+    rank's own sizes and offsets, which that key need not show."""
     original(details, *args, **kwargs)
     details.fused_gather = lowering_key(), dist.get_rank() if dist.is_initialized() else None
 
