@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch._dynamo.guards import GuardBuilder
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCacheDetails
+from torch._inductor import tiling_utils
 from torch.distributed.tensor import Shard, _api
 from torch.fx.experimental import proxy_tensor
 from torch.testing import assert_close
@@ -15,7 +16,14 @@ import fused_gather
 from tests.world import on_ranks
 
 pytestmark = pytest.mark.core
-OWNERS = Shard, GuardBuilder, AOTAutogradCacheDetails, _api._FromTorchTensor, proxy_tensor
+OWNERS = (
+    Shard,
+    GuardBuilder,
+    AOTAutogradCacheDetails,
+    _api._FromTorchTensor,
+    proxy_tensor,
+    tiling_utils,
+)
 
 
 def snapshot():
@@ -51,11 +59,14 @@ def test_the_context_manager_restores_the_setting_before_it():
     assert not fused_gather.is_enabled()
 
 
-def test_a_shim_is_active_only_where_it_is_needed():
-    stock = proxy_tensor.set_proxy_slot
+@pytest.mark.parametrize(
+    ("owner", "name", "fixed_in"),
+    [(proxy_tensor, "set_proxy_slot", "2.16"), (tiling_utils, "get_pw_red_splits", "2.12")],
+)
+def test_a_shim_is_active_only_where_it_is_needed(owner, name, fixed_in):
+    stock = getattr(owner, name)
     fused_gather.enable()
-    needed = torch.__version__ < "2.16"
-    assert (proxy_tensor.set_proxy_slot is not stock) == needed
+    assert (getattr(owner, name) is not stock) == (torch.__version__ < fixed_in)
 
 
 @pytest.mark.parametrize("change", ["missing", "another signature"])

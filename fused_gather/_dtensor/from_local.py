@@ -12,8 +12,8 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 from fused_gather._chunk import shard_extent
 from fused_gather._collectives import exchange_lengths
-from fused_gather._dtensor.patch import Patch
 from fused_gather._dtensor.placements import handles
+from fused_gather._patch import Patch
 
 
 def _global_shape(local: Tensor, mesh: DeviceMesh, sharded: dict[int, Any]) -> list[int]:

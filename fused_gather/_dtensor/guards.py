@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
 from fused_gather._compile.cache_key import lowering_key
-from fused_gather._dtensor.patch import Patch
+from fused_gather._patch import Patch
 
 
 def _constants(values: Sequence[Any]) -> list[tuple[int, int]]:

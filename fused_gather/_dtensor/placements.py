@@ -18,9 +18,9 @@ from torch.distributed.tensor import Shard
 
 from fused_gather._chunk import chunk_rows, shape_with, shard_extent, slot_numel
 from fused_gather._dtensor import shims
-from fused_gather._dtensor.patch import Patch
 from fused_gather._library import native
 from fused_gather._ops import ops
+from fused_gather._patch import Patch
 
 Original = Callable[..., Any]
 

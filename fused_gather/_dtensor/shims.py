@@ -7,8 +7,9 @@ import torch
 import torch.distributed.config
 from torch.distributed.tensor._ops._view_ops import InputDim
 
-from fused_gather._dtensor.patch import Patch
+from fused_gather._compile import tiling
 from fused_gather._library import TORCH_VERSION
+from fused_gather._patch import Patch
 
 
 def _keep_first_source(original: Callable[..., None], obj: Any, tracer: Any, proxy: Any) -> None:
@@ -53,7 +54,11 @@ _SPLIT_GUARD = Patch(
 
 
 def needed() -> list[Patch]:
-    shims = [(_SIZE_RECURSION, TORCH_VERSION < (2, 16)), (_SPLIT_GUARD, TORCH_VERSION >= (2, 12))]
+    shims = [
+        (_SIZE_RECURSION, TORCH_VERSION < (2, 16)),
+        (_SPLIT_GUARD, TORCH_VERSION >= (2, 12)),
+        (tiling.PATCH, tiling.IS_NEEDED),
+    ]
     return [patch for patch, is_needed in shims if is_needed]
 
 
