@@ -13,8 +13,12 @@ from torch import Tensor
 from bench.report import Result, add_output_option, hardware, progress, report
 from fused_gather._chunk import chunk_rows, shape_with, slot_numel
 
-# Split along dim 1. The last three are decode steps.
-SHAPES = ["1,8191,8192", "8,2047,4096", "2048,50257", "1,15,8192", "8,15,4096", "8,50257"]
+# Split along dim 1.
+SHAPES = [
+    *("1,8191,8192", "8,2047,4096", "2048,50257"),
+    *("65536,1001", "4194304,15"),  # short and very short rows
+    *("1,15,8192", "8,15,4096", "8,50257"),  # decode steps
+]
 DIM = 1
 LARGE_BYTES = 64 * 2**20
 
