@@ -16,6 +16,18 @@ import torch
 ROOT = Path(__file__).resolve().parents[1]
 OUT = ROOT / "build" / "gpu"
 DEADLINE = time.monotonic() + 470
+# Starting NCCL ranks takes longer than most tests, so each job needs one size of group only.
+JOBS = {
+    f"{name}-{size}-ranks": f"cuda{size} and ({files})"
+    for name, files in [
+        ("training", "test_training"),
+        ("compile", "_compile.py"),
+        ("ops", "not test_training and not _compile.py"),
+    ]
+    for size in (4, 3, 2)
+    if (name, size) != ("compile", 4)
+}
+JOBS["others"] = " and ".join(f"not ({selection})" for selection in JOBS.values())
 
 
 def run(name, *arguments):
@@ -31,8 +43,7 @@ def run(name, *arguments):
             start_new_session=True,
         )
         try:
-            # pytest exits with 5 if a file has no GPU tests.
-            verdict = "ok" if process.wait(max(0, DEADLINE - start)) in (0, 5) else "FAILED"
+            verdict = "ok" if process.wait(max(0, DEADLINE - start)) == 0 else "FAILED"
         except subprocess.TimeoutExpired:
             verdict = "OUT OF TIME"
         finally:
@@ -42,8 +53,8 @@ def run(name, *arguments):
     return verdict == "ok", f"{name:<24}{verdict:<13}{time.monotonic() - start:4.0f} s  {last_line}"
 
 
-def run_tests(path):
-    return run(path.stem, "-m", "pytest", "-q", "-m", "gpu", "-p", "no:cacheprovider", path)
+def run_tests(job):
+    return run(job, "-m", "pytest", "-q", "-m", "gpu", "-k", JOBS[job], "-p", "no:cacheprovider")
 
 
 def main():
@@ -53,20 +64,11 @@ def main():
     rows = [run("build", "-m", "fused_gather", "info")]
     # Alone, and first, so that the figures exist whatever the tests do.
     rows.append(run("benchmark", "-m", "bench.kernel", "--out", OUT))
-    # Those that compile the most start first.
-    files = sorted(
-        (path for path in (ROOT / "tests").glob("test_*.py") if is_for_gpus(path.read_text())),
-        key=lambda path: -path.read_text().count("torch.compile("),
-    )
-    with ThreadPoolExecutor(max(1, len(os.sched_getaffinity(0)) // 3)) as pool:
-        rows += pool.map(run_tests, files)
+    with ThreadPoolExecutor(max(1, len(os.sched_getaffinity(0)) // 2)) as pool:
+        rows += pool.map(run_tests, JOBS)
     print((OUT / "benchmark.log").read_text().rpartition("\n\n")[2])
     print(*(row for _, row in rows), f"Logs and figures are in {OUT}", sep="\n")
     sys.exit(not all(passed for passed, _ in rows))
-
-
-def is_for_gpus(source):
-    return "on_ranks" in source or "needs_gpu" in source
 
 
 if __name__ == "__main__":

@@ -89,7 +89,8 @@ def chunks(tensor, num_ranks, dim):
 
 
 def _bytes(tensor):
-    dense = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach())
+    # On its own device: torch's copy to the host negates a strided, lazily negated view twice.
+    dense = tensor.new_empty(tensor.shape).copy_(tensor.detach())
     return dense.reshape(-1).view(torch.uint8).view(*tensor.shape, tensor.itemsize)
 
 
