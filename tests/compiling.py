@@ -11,6 +11,11 @@ def no_recompiles():
     return torch._dynamo.config.patch(error_on_recompile=True)
 
 
+def vectorized():
+    """Inductor's default, whose tail loops are one more place to guard on a length."""
+    return torch._inductor.config.patch({"cpp.simdlen": None})
+
+
 def one_graph_after(step):
     """A context for each step of a loop, in which only step 0 may compile."""
     return no_recompiles() if step else contextlib.nullcontext()

@@ -10,6 +10,7 @@ import time
 import traceback
 
 import torch
+import torch._inductor.config
 import torch.distributed as dist
 
 import fused_gather
@@ -38,6 +39,8 @@ def _serve(pipe, rank, num_ranks, device, folder):
         num_ranks,
         rank,
     )
+    # Scalar C++ compiles a third faster. Tests that need the default use vectorized().
+    torch._inductor.config.cpp.simdlen = 1
     with contextlib.suppress(EOFError):
         while True:
             function, kwargs, environment = pipe.recv()

@@ -18,7 +18,7 @@ from torch.testing import assert_close
 import fused_gather
 from examples import llama
 from fused_gather._reference_model import VOCABULARY, ReferenceModel
-from tests.compiling import Recorder, calls, one_graph_after
+from tests.compiling import Recorder, calls, one_graph_after, vectorized
 from tests.world import on_ranks
 
 
@@ -79,7 +79,8 @@ def train_reference_model(world, batches):
 @pytest.mark.core
 @on_ranks(2)
 def test_reference_model_trains_on_one_graph(world):
-    train_reference_model(world, batches=[2, 3])
+    with vectorized():
+        train_reference_model(world, batches=[2, 3])
 
 
 @on_ranks(4, paths=("direct", "cuda"))
@@ -129,7 +130,8 @@ def random_lengths(world):
 @pytest.mark.core
 @on_ranks(2, paths=("direct", "cuda"))
 def test_llama_trains_on_one_graph(world):
-    train_llama(world, random_lengths(world), "inductor", one_graph=True)
+    with vectorized():
+        train_llama(world, random_lengths(world), "inductor", one_graph=True)
 
 
 @on_ranks(4, paths=("staged", "cuda"))
