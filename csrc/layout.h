@@ -102,14 +102,12 @@ struct Slots {
   }
   // `bytes_before` is the size of all earlier shards. Tight slots round it down and add one
   // alignment unit a rank, so they never overlap and need no table of their own.
-  template <typename Index>
-  static FG_HOST_DEVICE Index tight_offset(int rank, Index bytes_before) {
-    constexpr Index kUnit = kSlotAlignBytes;
-    return (bytes_before & -kUnit) + rank * kUnit;
+  FG_HOST_DEVICE int64_t offset(int rank, int64_t bytes_before) const {
+    return is_tight() ? (bytes_before & -kSlotAlignBytes) + rank * kSlotAlignBytes
+                      : rank * stride_bytes;
   }
   int64_t offset(const Layout& layout, int rank) const {
-    return is_tight() ? tight_offset(rank, layout.outer * layout.row_bytes * layout.first_row(rank))
-                      : rank * stride_bytes;
+    return offset(rank, layout.outer * layout.row_bytes * layout.first_row(rank));
   }
   int64_t total_bytes(const Layout& layout) const {
     return offset(layout, layout.num_ranks);

@@ -61,7 +61,7 @@ def cuobjdump(*arguments):
 )
 def test_the_machine_code_has_wide_accesses_and_no_spills_or_division():
     kernels = cuobjdump("-sass").split("Function : ")[1:]
-    assert len(kernels) == 12  # two directions of three splits, with 32-bit and 64-bit offsets
+    assert len(kernels) == 6  # two directions of three splits
     for kernel in kernels:
         opcodes = re.findall(r"\*/\s+(?:@!?\w+ )?([A-Z][\w.]*)", kernel)
         loads = [opcode for opcode in opcodes if re.match(r"LDG?\b", opcode)]
@@ -71,4 +71,4 @@ def test_the_machine_code_has_wide_accesses_and_no_spills_or_division():
         assert set(stores) == {"STG.E.128", "STG.E.U8"} and stores.count("STG.E.U8") == 1
         # Division would show as a reciprocal or a call; spills as local loads and stores.
         assert not [opcode for opcode in opcodes if re.match("MUFU|CALL|LDL|STL", opcode)]
-    assert re.findall(r"STACK:(\d+)", cuobjdump("-res-usage")) == ["0"] * 12
+    assert re.findall(r"STACK:(\d+)", cuobjdump("-res-usage")) == ["0"] * 6

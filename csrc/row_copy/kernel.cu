@@ -25,10 +25,10 @@ struct GlobalMemory {
   }
 };
 
-// Ten blocks keep 40 KiB of loads in flight on a multiprocessor; twelve would spill registers.
+// Seven blocks keep 56 KiB of loads in flight on a multiprocessor; eight would spill registers.
 // __grid_constant__ lets threads index a ragged split's table without a copy in local memory.
 template <typename Map>
-__global__ void __launch_bounds__(kBlockThreads, 10) row_copy_kernel(
+__global__ void __launch_bounds__(kBlockThreads, 7) row_copy_kernel(
     const __grid_constant__ Map map,
     const std::byte* __restrict__ source,
     std::byte* __restrict__ destination) {
@@ -45,7 +45,7 @@ cudaError_t launch(
     std::byte* destination,
     cudaStream_t stream) {
   cudaError_t status = cudaErrorInvalidConfiguration;
-  with_narrowest_map(direction, layout, slots, [&](const auto& map) {
+  with_byte_map(direction, layout, slots, [&](const auto& map) {
     const int64_t blocks = num_blocks(destination, map.destination_bytes());
     if (blocks <= INT_MAX) { // 16 TiB
       row_copy_kernel<<<static_cast<unsigned>(blocks), kBlockThreads, 0, stream>>>(

@@ -24,7 +24,7 @@ constexpr int kVectorBytes = 16;
 constexpr int kWarpThreads = 32;
 constexpr int kBlockThreads = 128;
 // A thread issues this many independent loads before it uses the first.
-constexpr int kThreadVectors = 2;
+constexpr int kThreadVectors = 4;
 constexpr int kWarpStepBytes = kWarpThreads * kVectorBytes;
 // The contiguous piece of the destination that one warp writes.
 constexpr int kTileBytes = kWarpStepBytes * kThreadVectors;
@@ -47,17 +47,6 @@ FG_HOST_DEVICE int misalignment(const std::byte* base, int64_t offset = 0) {
 
 inline int64_t num_blocks(const std::byte* destination, int64_t bytes) {
   return ceil_div(misalignment(destination) + bytes, kBlockTiles * kTileBytes);
-}
-
-// Short rows are bound by index arithmetic, which takes half as long in 32 bits.
-template <typename Visit>
-void with_narrowest_map(Direction direction, const Layout& layout, Slots slots, Visit visit) {
-  // The staging buffer is the larger one, and the last block's positions run past its end.
-  if (slots.total_bytes(layout) <= INT32_MAX - 2 * kBlockTiles * kTileBytes) {
-    with_byte_map<int32_t>(direction, layout, slots, visit);
-  } else {
-    with_byte_map<int64_t>(direction, layout, slots, visit);
-  }
 }
 
 // Uses selects and constant indices: a run-time index would move the words to local memory.
@@ -90,10 +79,9 @@ FG_HOST_DEVICE Vector splice(const Vector& head, int count, const Vector& tail) 
   Vector result;
   FG_UNROLL
   for (int i = 0; i < 4; ++i) {
-    const int bits = count * 8 - i * 32;
-    const int capped = bits < 32 ? bits : 32;
-    const auto mask = static_cast<uint32_t>(~uint64_t{0} << (capped > 0 ? capped : 0));
-    result.words[i] = (head.words[i] & ~mask) | (tail.words[i] & mask);
+    const int kept = count - 4 * i;
+    const uint32_t mask = kept <= 0 ? 0 : kept >= 4 ? ~0u : (1u << kept * 8) - 1;
+    result.words[i] = (head.words[i] & mask) | (tail.words[i] & ~mask);
   }
   return result;
 }
@@ -101,21 +89,19 @@ FG_HOST_DEVICE Vector splice(const Vector& head, int count, const Vector& tail) 
 // Memory supplies load<T>(address) and store(address, value) for Vector and std::byte.
 template <typename Map, typename Memory>
 class Thread {
-  using Index = typename Map::Index;
-
  public:
   FG_HOST_DEVICE Thread(const Map& map, const std::byte* source, std::byte* destination)
       : map_(map), source_(source), destination_(destination) {}
 
-  FG_HOST_DEVICE void run(Index block, int thread) const {
-    const Index tile =
+  FG_HOST_DEVICE void run(int64_t block, int thread) const {
+    const int64_t tile =
         (block * kBlockTiles + thread / kWarpThreads) * kTileBytes - misalignment(destination_);
     const int lane_offset = thread % kWarpThreads * kVectorBytes;
     if (tile < 0 || tile + kTileBytes > map_.destination_bytes()) {
       copy_edge_tile(tile + lane_offset);
       return;
     }
-    const Run<Index> run = map_.locate(tile);
+    const Run run = map_.locate(tile);
     if (run.bytes >= kTileBytes && is_loadable(run.source, kTileBytes)) {
       copy_plain_tile(tile + lane_offset, run.source + lane_offset);
     } else {
@@ -125,11 +111,11 @@ class Thread {
 
  private:
   // A tile inside one run: the common case for long rows, with no further address arithmetic.
-  FG_HOST_DEVICE void copy_plain_tile(Index position, Index source) const {
+  FG_HOST_DEVICE void copy_plain_tile(int64_t position, int64_t source) const {
     Window windows[kThreadVectors];
     FG_UNROLL
     for (int i = 0; i < kThreadVectors; ++i) {
-      windows[i] = load_window(source + i * kWarpStepBytes, 0, kVectorBytes);
+      windows[i] = load_window(source + i * kWarpStepBytes);
     }
     FG_UNROLL
     for (int i = 0; i < kThreadVectors; ++i) {
@@ -138,27 +124,27 @@ class Thread {
   }
 
   // A tile of several runs. Each vector's first run is in flight before any is completed.
-  FG_HOST_DEVICE void copy_mixed_tile(Index position) const {
+  FG_HOST_DEVICE void copy_mixed_tile(int64_t position) const {
     Window windows[kThreadVectors] = {};
     int filled[kThreadVectors] = {};
     FG_UNROLL
     for (int i = 0; i < kThreadVectors; ++i) {
-      const Run<Index> run = map_.locate(position + i * kWarpStepBytes);
-      if (const int count = at_most(run.bytes, kVectorBytes); is_loadable(run.source, count)) {
-        windows[i] = load_window(run.source, 0, count);
-        filled[i] = count;
+      const Run run = map_.locate(position + i * kWarpStepBytes);
+      if (is_loadable(run.source, kVectorBytes)) {
+        windows[i] = load_window(run.source);
+        filled[i] = at_most(run.bytes, kVectorBytes);
       }
     }
     FG_UNROLL
     for (int i = 0; i < kThreadVectors; ++i) {
-      const Index at = position + i * kWarpStepBytes;
+      const int64_t at = position + i * kWarpStepBytes;
       Memory::store(destination_ + at, complete(extract(windows[i]), filled[i], at));
     }
   }
 
   // The first or last tile, whose vectors may stick out of the destination.
-  FG_HOST_DEVICE void copy_edge_tile(Index position) const {
-    const Index end = map_.destination_bytes();
+  FG_HOST_DEVICE void copy_edge_tile(int64_t position) const {
+    const int64_t end = map_.destination_bytes();
     FG_NO_UNROLL
     for (int i = 0; i < kThreadVectors && position < end; ++i, position += kWarpStepBytes) {
       if (position >= 0 && position + kVectorBytes <= end) {
@@ -166,23 +152,25 @@ class Thread {
         continue;
       }
       FG_NO_UNROLL
-      for (Index at = position < 0 ? 0 : position; at < position + kVectorBytes && at < end; ++at) {
-        const Run<Index> run = map_.locate(at);
-        Memory::store(destination_ + at, run.is_padding() ? std::byte{} : load_byte(run.source));
+      for (int64_t at = position < 0 ? 0 : position; at < position + kVectorBytes && at < end;
+           ++at) {
+        const Run run = map_.locate(at);
+        Memory::store(
+            destination_ + at, run.source == Run::kPadding ? std::byte{} : load_byte(run.source));
       }
     }
   }
 
   // Fills bytes [filled, 16) of the vector at `position`, one run at a time.
-  FG_HOST_DEVICE Vector complete(Vector vector, int filled, Index position) const {
+  FG_HOST_DEVICE Vector complete(Vector vector, int filled, int64_t position) const {
     FG_NO_UNROLL
     while (filled < kVectorBytes) {
-      const Run<Index> run = map_.locate(position + filled);
+      const Run run = map_.locate(position + filled);
       int count = at_most(run.bytes, kVectorBytes - filled);
       Vector tail = {};
-      if (is_loadable(run.source, count)) {
-        tail = extract(load_window(run.source - filled, filled, filled + count));
-      } else if (!run.is_padding()) {
+      if (is_loadable(run.source - filled, kVectorBytes)) {
+        tail = extract(load_window(run.source - filled));
+      } else if (run.source != Run::kPadding) {
         // A vector here would stick out of the source.
         const uint32_t word = static_cast<uint32_t>(load_byte(run.source)) * 0x01010101u;
         tail = {{word, word, word, word}};
@@ -194,31 +182,26 @@ class Thread {
     return vector;
   }
 
-  // Whether the aligned vectors that hold these bytes lie inside the source. False for padding.
-  FG_HOST_DEVICE bool is_loadable(Index offset, int bytes) const {
-    const Index first = -misalignment(source_) & (kVectorBytes - 1);
-    const Index end = map_.source_bytes() - misalignment(source_, map_.source_bytes());
-    return offset >= first && offset + bytes <= end;
+  // Whether the aligned vectors around these bytes lie inside the source. False for padding.
+  FG_HOST_DEVICE bool is_loadable(int64_t offset, int bytes) const {
+    const int shift = misalignment(source_, offset);
+    const int64_t first = offset - shift;
+    return first >= 0 && first + bytes + (shift ? kVectorBytes : 0) <= map_.source_bytes();
   }
 
-  // Loads only the vectors that hold bytes [begin, end) of the window.
-  FG_HOST_DEVICE Window load_window(Index offset, int begin, int end) const {
-    Window window = {{}, {}, misalignment(source_, offset)};
-    const Index low = offset - window.shift;
-    if (window.shift + begin < kVectorBytes) {
-      window.low = Memory::template load<Vector>(source_ + low);
-    }
-    if (window.shift + end > kVectorBytes) {
-      window.high = Memory::template load<Vector>(source_ + (int64_t{low} + kVectorBytes));
-    }
-    return window;
+  FG_HOST_DEVICE Window load_window(int64_t offset) const {
+    const int shift = misalignment(source_, offset);
+    const std::byte* first = source_ + (offset - shift);
+    return {
+        Memory::template load<Vector>(first),
+        shift ? Memory::template load<Vector>(first + kVectorBytes) : Vector{}, shift};
   }
 
-  FG_HOST_DEVICE std::byte load_byte(Index offset) const {
+  FG_HOST_DEVICE std::byte load_byte(int64_t offset) const {
     return Memory::template load<std::byte>(source_ + offset);
   }
 
-  static FG_HOST_DEVICE int at_most(Index value, int limit) {
+  static FG_HOST_DEVICE int at_most(int64_t value, int limit) {
     return value < limit ? static_cast<int>(value) : limit;
   }
 

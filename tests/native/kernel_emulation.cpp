@@ -105,14 +105,13 @@ void for_each_piece(const Case& c, Slots slots, Visit visit) {
 
 int64_t launches = 0;
 
-template <typename Index>
 void check_launch(const Case& c, Slots slots, Direction direction, int source_shift, int shift) {
   const bool packs = direction == Direction::kPack;
   current_case = "launch " + std::to_string(launches++) + (packs ? ", pack [" : ", unpack [") +
                  std::to_string(c.outer) + ", " + std::to_string(c.layout.rows) + ", " +
                  std::to_string(c.row_bytes) + "] over " + std::to_string(c.layout.num_ranks) +
                  " ranks, misaligned by " + std::to_string(source_shift) + " and " +
-                 std::to_string(shift) + ", " + std::to_string(sizeof(Index)) + "-byte offsets";
+                 std::to_string(shift);
   const int64_t full_bytes = c.outer * c.layout.rows * c.row_bytes;
   const int64_t staging_bytes = slots.total_bytes(c.layout);
   const Buffer source(packs ? full_bytes : staging_bytes, source_shift);
@@ -130,7 +129,7 @@ void check_launch(const Case& c, Slots slots, Direction direction, int source_sh
   CheckedMemory::destination = &destination;
   CheckedMemory::writes.assign(destination.bytes, 0);
   CheckedMemory::narrow_stores = 0;
-  with_byte_map<Index>(direction, c.layout, slots, [&]<typename Map>(const Map& map) {
+  with_byte_map(direction, c.layout, slots, [&]<typename Map>(const Map& map) {
     const kernel::Thread<Map, CheckedMemory> code(map, source.data, destination.data);
     const int64_t blocks = kernel::num_blocks(destination.data, map.destination_bytes());
     for (int64_t block = 0; block < blocks; ++block) {
@@ -151,11 +150,9 @@ void check_case(const Case& c, int source_shift, int shift) {
     return;
   }
   for (const Direction direction : {Direction::kUnpack, Direction::kPack}) {
-    for (const Slots slots : {Slots::equal(c.layout), Slots::tight()}) {
-      if (c.layout.is_ragged() || !slots.is_tight()) {
-        check_launch<int32_t>(c, slots, direction, source_shift, shift);
-        check_launch<int64_t>(c, slots, direction, source_shift, shift);
-      }
+    check_launch(c, Slots::equal(c.layout), direction, source_shift, shift);
+    if (c.layout.is_ragged()) {
+      check_launch(c, Slots::tight(), direction, source_shift, shift);
     }
   }
 }
@@ -202,7 +199,7 @@ void check_huge(const Case& c, Direction direction, std::mt19937_64& random) {
                ? std::byte{}
                : VirtualMemory::value_at(offset / width * line + rank * chunk + offset % width);
   };
-  kernel::with_narrowest_map(direction, c.layout, Slots{slot}, [&]<typename Map>(const Map& map) {
+  with_byte_map(direction, c.layout, Slots{slot}, [&]<typename Map>(const Map& map) {
     const kernel::Thread<Map, VirtualMemory> code(
         map, VirtualMemory::source, VirtualMemory::destination);
     const int64_t blocks = kernel::num_blocks(VirtualMemory::destination, map.destination_bytes());
@@ -222,29 +219,10 @@ void check_huge(const Case& c, Direction direction, std::mt19937_64& random) {
   });
 }
 
-// A reciprocal that is too coarse shows first just below the largest multiples of its divisor.
-template <typename Index>
-void check_dividers(std::mt19937_64& random) {
-  constexpr Index kMax = std::numeric_limits<Index>::max();
-  for (int shift = 0; shift < std::numeric_limits<Index>::digits; ++shift) {
-    const Index top = kMax >> shift;
-    for (const Index divisor : {top, top / 2 + 1, top / 2 + 2, Index(1 + random() % top)}) {
-      current_case = "division by " + std::to_string(divisor);
-      const Index multiple = kMax - kMax % divisor;
-      for (const Index value : {Index{0}, divisor - 1, divisor, multiple - 1, multiple, kMax}) {
-        const auto [quotient, remainder] = Divider<Index>::of(divisor).divide(value);
-        require(quotient == value / divisor && remainder == value % divisor, "inexact", value);
-      }
-    }
-  }
-}
-
 } // namespace
 
 int main() {
   std::mt19937_64 random(0);
-  check_dividers<int32_t>(random);
-  check_dividers<int64_t>(random);
   const auto below = [&](int64_t limit) { return static_cast<int64_t>(random() % limit); };
 
   for (const Case& c :
@@ -277,12 +255,6 @@ int main() {
   for (const Case& c :
        {chunked(1 << 22, 50257, 2, 8), chunked(3, (int64_t{1} << 35) + 1, 3, 3),
         chunked(int64_t{1} << 33, 7, 1, 2)}) {
-    check_huge(c, Direction::kUnpack, random);
-    check_huge(c, Direction::kPack, random);
-  }
-  // Either side of the switch from 32-bit to 64-bit offsets.
-  for (int64_t short_by = -1024; short_by <= 32768; short_by += 1024) {
-    const Case c = chunked(((int64_t{1} << 31) - short_by) / 102, 101, 1, 2);
     check_huge(c, Direction::kUnpack, random);
     check_huge(c, Direction::kPack, random);
   }
