@@ -188,6 +188,15 @@ def test_inference_mode_and_autocast(world):
         assert_close(reduce_scatter_unpad(full * 1, 1), world.shard(full, 1) * 2)
 
 
+@on_ranks(3, paths=("direct",))
+@pytest.mark.parametrize("size", [7, 383, 1001, 50257, 13 * 2**20 + 1])
+def test_outputs_large_enough_to_stream(world, size):
+    """Odd lines of bytes start at every offset within a cache line."""
+    full = world.data(-(-13 * 2**20 // size), size, dtype=torch.uint8)
+    check_gather(world, full, 1)
+    check_gather(world, full, 1, world.shard(full, 1))  # strided
+
+
 @on_ranks(2)
 def test_more_than_two_to_the_31_bytes(world):
     size = 2**27 + 3

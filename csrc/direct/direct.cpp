@@ -4,11 +4,16 @@
 #include <ATen/record_function.h>
 
 #include "agreement.h"
+#include "direct/copier.h"
 #include "direct/reduce.h"
 #include "row_copy/row_copy.h"
 
 namespace fused_gather::direct {
 namespace {
+
+// A gather this large would not stay in the cache anyway. Streaming it spares reading the output
+// before writing it, and fetching slots from a peer's cache, which can be slower than memory.
+constexpr int64_t kStreamingBytes = 12 << 20;
 
 // The bytes of one rank's shard that travel in one step.
 struct Piece {
@@ -23,23 +28,24 @@ struct Piece {
         begin(std::min(step * step_bytes, layout.shard_bytes(rank))),
         end(std::min(begin + step_bytes, layout.shard_bytes(rank))) {}
 
-  // Calls copy(piece_offset, full_offset, bytes) for each run, on torch's threads.
-  template <typename Copy>
-  void for_each_run(Copy copy) const {
+  // Calls visit(copier, piece_offset, full_offset, bytes) for each run, on torch's threads.
+  template <typename Visit>
+  void for_each_run(bool streaming, Visit visit) const {
     at::parallel_for(begin, end, kCpuGrainBytes, [&](int64_t from, int64_t to) {
+      const Copier copier(streaming);
       layout.for_each_run(rank, from, to, [&](int64_t shard_at, int64_t full_at, int64_t bytes) {
-        copy(shard_at - begin, full_at, bytes);
+        visit(copier, shard_at - begin, full_at, bytes);
       });
     });
   }
-  void read(const std::byte* full, std::byte* piece) const {
-    for_each_run([=](int64_t at, int64_t full_at, int64_t bytes) {
-      std::memcpy(piece + at, full + full_at, bytes);
+  void read(const std::byte* full, std::byte* piece, bool streaming) const {
+    for_each_run(streaming, [=](const Copier& copier, int64_t at, int64_t full_at, int64_t bytes) {
+      copier.copy(piece + at, full + full_at, bytes);
     });
   }
-  void write(const std::byte* piece, std::byte* full) const {
-    for_each_run([=](int64_t at, int64_t full_at, int64_t bytes) {
-      std::memcpy(full + full_at, piece + at, bytes);
+  void write(const std::byte* piece, std::byte* full, bool streaming) const {
+    for_each_run(streaming, [=](const Copier& copier, int64_t at, int64_t full_at, int64_t bytes) {
+      copier.copy(full + full_at, piece + at, bytes);
     });
   }
 };
@@ -119,6 +125,7 @@ at::Tensor gather(Steps& steps, const at::Tensor& shard, int rank) {
   const Layout& layout = plan.layout;
   const at::Tensor output = allocate(plan.output_shape, shard.options());
   std::byte* const full = mutable_bytes_of(output);
+  const bool streaming = layout.full_bytes() >= kStreamingBytes;
   // A strided shard goes straight to its place and is sent from there, to need no temporary.
   const bool strided = !shard.is_contiguous();
   if (strided) {
@@ -129,20 +136,20 @@ at::Tensor gather(Steps& steps, const at::Tensor& shard, int rank) {
       [&](int64_t step, std::byte* outbox) {
         const Piece mine(layout, rank, step, kSlotBytes);
         if (strided) {
-          mine.read(full, outbox);
+          mine.read(full, outbox, streaming);
         } else if (mine.begin < mine.end) {
-          std::memcpy(outbox, bytes_of(shard) + mine.begin, mine.end - mine.begin);
+          Copier(streaming).copy(outbox, bytes_of(shard) + mine.begin, mine.end - mine.begin);
         }
       },
       [&](int64_t step) {
         if (const Piece mine(layout, rank, step, kSlotBytes); !strided) {
-          mine.write(bytes_of(shard) + mine.begin, full);
+          mine.write(bytes_of(shard) + mine.begin, full, streaming);
         }
       },
       [&](int64_t step) {
         for (int peer = 0; peer < layout.num_ranks; ++peer) {
           if (peer != rank) {
-            Piece(layout, peer, step, kSlotBytes).write(steps.inbox(peer), full);
+            Piece(layout, peer, step, kSlotBytes).write(steps.inbox(peer), full, streaming);
           }
         }
       });
@@ -168,7 +175,7 @@ at::Tensor scatter(Steps& steps, const at::Tensor& input, int rank) {
       lane_bytes,
       [&](int64_t step, std::byte* lane) {
         for (int peer = 0; peer < layout.num_ranks; ++peer) {
-          Piece(layout, peer, step, lane_bytes).read(full, lane);
+          Piece(layout, peer, step, lane_bytes).read(full, lane, /*streaming=*/false);
           lane += layout.shard_rows(peer) > 0 ? lane_bytes : 0;
         }
       },
