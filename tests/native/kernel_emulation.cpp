@@ -219,6 +219,22 @@ void check_huge(const Case& c, Direction direction, std::mt19937_64& random) {
   });
 }
 
+// A reciprocal that is too coarse shows first around the largest multiples of its divisor.
+void check_dividers(std::mt19937_64& random) {
+  for (int shift = 0; shift < 63; ++shift) {
+    const int64_t top = INT64_MAX >> shift;
+    for (const int64_t divisor : {top, top / 2 + 1, top / 2 + 2, int64_t(1 + random() % top)}) {
+      current_case = "division by " + std::to_string(divisor);
+      const int64_t multiple = INT64_MAX - INT64_MAX % divisor;
+      for (const int64_t value :
+           {int64_t{0}, divisor - 1, divisor, multiple - 1, multiple, INT64_MAX}) {
+        const auto [quotient, remainder] = Divider::of(divisor).divide(value);
+        require(quotient == value / divisor && remainder == value % divisor, "inexact", value);
+      }
+    }
+  }
+}
+
 } // namespace
 
 int main() {
@@ -258,5 +274,6 @@ int main() {
     check_huge(c, Direction::kUnpack, random);
     check_huge(c, Direction::kPack, random);
   }
+  check_dividers(random);
   std::printf("%lld launches\n", (long long)launches);
 }
