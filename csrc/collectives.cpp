@@ -41,7 +41,7 @@ Slots checked_slots(const Layout& layout, const at::Tensor& like, int64_t slot_n
       "a slot of ", slot_numel,
       " elements must be a multiple of 16 bytes and hold the largest shard, of ",
       layout.max_shard_bytes(), " bytes");
-  return {slot_numel * item_bytes};
+  return Slots::equal(slot_numel * item_bytes);
 }
 
 } // namespace

@@ -85,29 +85,51 @@ struct Layout {
 #define FG_HOST_DEVICE inline
 #endif
 
-// Where the shards lie in a staging buffer. Every slot starts at a multiple of 16 bytes.
+// Where the shards lie in a staging buffer.
 struct Slots {
-  // The distance between slots, or 0 for tight slots, each about as long as its own shard.
+  enum class Spacing {
+    kEqual, // all as long as the longest shard, and aligned: for an all-gather or a reduce-scatter
+    kTight, // aligned, and each about as long as its own shard; for ragged layouts only
+    kExact, // end to end
+  };
+  Spacing spacing;
+  // The distance between equal slots.
   int64_t stride_bytes = 0;
 
+  static Slots equal(int64_t stride_bytes) {
+    return {Spacing::kEqual, stride_bytes};
+  }
   static Slots equal(const Layout& layout) {
-    return {round_up(layout.max_shard_bytes(), kSlotAlignBytes)};
+    return equal(round_up(layout.max_shard_bytes(), kSlotAlignBytes));
   }
   static Slots tight() {
-    return {0};
+    return {Spacing::kTight};
+  }
+  static Slots exact() {
+    return {Spacing::kExact};
   }
 
-  FG_HOST_DEVICE bool is_tight() const {
-    return stride_bytes == 0;
+  bool is_tight() const {
+    return spacing == Spacing::kTight;
   }
   // `bytes_before` is the size of all earlier shards. Tight slots round it down and add one
   // alignment unit a rank, so they never overlap and need no table of their own.
-  FG_HOST_DEVICE int64_t offset(int rank, int64_t bytes_before) const {
-    return is_tight() ? (bytes_before & -kSlotAlignBytes) + rank * kSlotAlignBytes
-                      : rank * stride_bytes;
+  template <typename Index>
+  static FG_HOST_DEVICE Index tight_offset(int rank, Index bytes_before) {
+    constexpr Index kUnit = kSlotAlignBytes;
+    return (bytes_before & -kUnit) + rank * kUnit;
   }
   int64_t offset(const Layout& layout, int rank) const {
-    return offset(rank, layout.outer * layout.row_bytes * layout.first_row(rank));
+    const int64_t bytes_before = layout.outer * layout.row_bytes * layout.first_row(rank);
+    switch (spacing) {
+      case Spacing::kEqual:
+        return rank * stride_bytes;
+      case Spacing::kTight:
+        return tight_offset(rank, bytes_before);
+      case Spacing::kExact:
+        break;
+    }
+    return bytes_before;
   }
   int64_t total_bytes(const Layout& layout) const {
     return offset(layout, layout.num_ranks);

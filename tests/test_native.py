@@ -34,7 +34,8 @@ def build_and_run(folder, sanitizers, *sources):
 
 def test_the_kernels_thread_code_under_asan_and_ubsan(tmp_path):
     output = build_and_run(tmp_path, "address,undefined", "tests/native/kernel_emulation.cpp")
-    assert int(re.fullmatch(r"(\d+) launches\n", output)[1]) > 5000
+    launches = [int(count) for count in re.findall(r"(\d+) launches\n", output)]
+    assert len(launches) == 3 and min(launches) > 5000
 
 
 def test_the_shared_memory_protocol_under_tsan(tmp_path):
@@ -61,14 +62,18 @@ def cuobjdump(*arguments):
 )
 def test_the_machine_code_has_wide_accesses_and_no_spills_or_division():
     kernels = cuobjdump("-sass").split("Function : ")[1:]
-    assert len(kernels) == 6  # two directions of three splits
+    assert len(kernels) == 14  # both directions of three splits for long runs, and two for the rest
     for kernel in kernels:
         opcodes = re.findall(r"\*/\s+(?:@!?\w+ )?([A-Z][\w.]*)", kernel)
         loads = [opcode for opcode in opcodes if re.match(r"LDG?\b", opcode)]
         stores = [opcode for opcode in opcodes if re.match(r"STG?\b", opcode)]
-        # Single bytes serve only the two ends of a buffer.
-        assert set(loads) == {"LDG.E.128.CONSTANT", "LDG.E.U8.CONSTANT"}
-        assert set(stores) == {"STG.E.128", "STG.E.U8"} and stores.count("STG.E.U8") == 1
+        assert set(stores) == {"STG.E.128", "STG.E.U8"}
+        if "ShortLines" in kernel.partition("\n")[0]:
+            assert "LDGSTS.E.BYPASS.128" in opcodes and set(loads) == {"LDG.E.U8.CONSTANT"}
+        else:
+            # Single bytes are stored only at the two ends of a buffer.
+            assert set(loads) == {"LDG.E.128.CONSTANT", "LDG.E.U8.CONSTANT"}
+            assert stores.count("STG.E.U8") == 1
         # Division would show as a reciprocal or a call; spills as local loads and stores.
         assert not [opcode for opcode in opcodes if re.match("MUFU|CALL|LDL|STL", opcode)]
-    assert re.findall(r"STACK:(\d+)", cuobjdump("-res-usage")) == ["0"] * 6
+    assert re.findall(r"STACK:(\d+)", cuobjdump("-res-usage")) == ["0"] * 14

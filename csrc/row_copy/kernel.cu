@@ -1,12 +1,17 @@
 #include "row_copy/kernel.h"
 
+#include <cuda_pipeline_primitives.h>
+
 #include <climits>
 #include <type_traits>
 
-#include "row_copy/kernel_thread.h"
+#include "row_copy/choice.h"
 
 namespace fused_gather::kernel {
 namespace {
+
+// A ragged split travels in the kernel's parameters, which held only 4 KiB before CUDA 12.1.
+constexpr int kMostRaggedRanks = CUDART_VERSION >= 12010 ? kMaxRaggedRanks : 240;
 
 struct GlobalMemory {
   template <typename T>
@@ -23,19 +28,33 @@ struct GlobalMemory {
   static __device__ __forceinline__ void store(std::byte* address, const T& value) {
     *reinterpret_cast<T*>(address) = value;
   }
+
+  static __device__ __forceinline__ void start_load(std::byte* shared, const std::byte* address) {
+    __pipeline_memcpy_async(shared, address, kVectorBytes);
+  }
 };
 
-// Seven blocks keep 56 KiB of loads in flight on a multiprocessor; eight would spill registers.
 // __grid_constant__ lets threads index a ragged split's table without a copy in local memory.
-template <typename Map>
-__global__ void __launch_bounds__(kBlockThreads, 7) row_copy_kernel(
-    const __grid_constant__ Map map,
-    const std::byte* __restrict__ source,
-    std::byte* __restrict__ destination) {
-  Thread<Map, GlobalMemory>(map, source, destination).run(blockIdx.x, threadIdx.x);
+template <typename Kernel>
+__global__ void __launch_bounds__(Kernel::kBlockThreads, Kernel::kResidentBlocks)
+    row_copy_kernel(const __grid_constant__ Kernel kernel) {
+  extern __shared__ Vector shared[];
+  FG_UNROLL
+  for (int phase = 0; phase < Kernel::kPhases; ++phase) {
+    if (phase > 0) {
+      __pipeline_commit();
+      __pipeline_wait_prior(0);
+      __syncthreads();
+    }
+    kernel.run(phase, blockIdx.x, threadIdx.x, reinterpret_cast<std::byte*>(shared));
+  }
 }
 
 } // namespace
+
+bool takes(const Layout& layout) {
+  return !layout.is_ragged() || layout.num_ranks <= kMostRaggedRanks;
+}
 
 cudaError_t launch(
     Direction direction,
@@ -45,14 +64,15 @@ cudaError_t launch(
     std::byte* destination,
     cudaStream_t stream) {
   cudaError_t status = cudaErrorInvalidConfiguration;
-  with_byte_map(direction, layout, slots, [&](const auto& map) {
-    const int64_t blocks = num_blocks(destination, map.destination_bytes());
-    if (blocks <= INT_MAX) { // 16 TiB
-      row_copy_kernel<<<static_cast<unsigned>(blocks), kBlockThreads, 0, stream>>>(
-          map, source, destination);
-      status = cudaGetLastError();
-    }
-  });
+  with_kernel<GlobalMemory, kMostRaggedRanks>(
+      choose(layout, slots), direction, layout, slots, source, destination,
+      [&](const auto& kernel) {
+        using Kernel = std::decay_t<decltype(kernel)>;
+        if (const int64_t blocks = kernel.num_blocks(); blocks <= INT_MAX) { // 16 TiB
+          row_copy_kernel<<<blocks, Kernel::kBlockThreads, Kernel::kSharedBytes, stream>>>(kernel);
+          status = cudaGetLastError();
+        }
+      });
   return status;
 }
 

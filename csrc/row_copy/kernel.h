@@ -8,6 +8,9 @@
 
 namespace fused_gather::kernel {
 
+// False only for a ragged split over more ranks than this version of CUDA can pass to a kernel.
+bool takes(const Layout& layout);
+
 // Enqueues the whole copy as one kernel on the current device. The layout must not be empty.
 cudaError_t launch(
     Direction direction,

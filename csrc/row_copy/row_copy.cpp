@@ -20,9 +20,9 @@ template <typename Map>
 void copy_on_cpu(const Map& map, const std::byte* source, std::byte* destination) {
   at::parallel_for(0, map.destination_bytes(), kCpuGrainBytes, [&](int64_t at, int64_t end) {
     while (at < end) {
-      const Run run = map.locate(at);
+      const Run<int64_t> run = map.locate(at);
       const int64_t bytes = std::min(run.bytes, end - at);
-      if (run.source == Run::kPadding) {
+      if (run.is_padding()) {
         std::memset(destination + at, 0, bytes);
       } else {
         std::memcpy(destination + at, source + run.source, bytes);
@@ -74,7 +74,7 @@ void copy_rows(
   }
 #endif
   TORCH_INTERNAL_ASSERT(source.is_cpu() && destination.is_cpu());
-  with_byte_map(direction, layout, slots, [&](const auto& map) {
+  with_byte_map<int64_t, kMaxRaggedRanks>(direction, layout, slots, [&](const auto& map) {
     copy_on_cpu(map, bytes_of(source), mutable_bytes_of(destination));
   });
 }

@@ -68,7 +68,7 @@ std::vector<at::Tensor> split_bytes(const at::Tensor& buffer, const Layout& layo
   std::vector<at::Tensor> pieces;
   int64_t start = 0;
   for (int rank = 0; rank < layout.num_ranks; start += layout.shard_bytes(rank++)) {
-    const int64_t offset = in_place ? start : Slots::tight().offset(rank, start);
+    const int64_t offset = in_place ? start : Slots::tight_offset(rank, start);
     pieces.push_back(buffer.narrow(0, offset, layout.shard_bytes(rank)));
   }
   return pieces;

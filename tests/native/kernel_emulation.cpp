@@ -1,13 +1,14 @@
-// Runs the CUDA kernel's per-thread code on the host, over the whole launch grid.
+// Runs each CUDA kernel's own code on the host, over the whole launch grid.
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <limits>
 #include <memory>
 #include <numeric>
 #include <random>
 #include <string>
 
-#include "row_copy/kernel_thread.h"
+#include "row_copy/choice.h"
 
 using namespace fused_gather;
 
@@ -64,7 +65,26 @@ struct CheckedMemory {
     narrow_stores += sizeof(T) == 1;
     *reinterpret_cast<T*>(address) = value;
   }
+  static void start_load(std::byte* shared, const std::byte* address) {
+    *reinterpret_cast<kernel::Vector*>(shared) = load<kernel::Vector>(address);
+  }
 };
+
+constexpr kernel::Kind kKinds[] = {
+    kernel::Kind::kLongRuns, kernel::Kind::kShortRuns, kernel::Kind::kShortLines};
+
+// Odd blocks run their threads backwards, so that a result which needs an order within a phase is
+// wrong in some block.
+template <typename Kernel>
+void run_block(const Kernel& code, int64_t block) {
+  const Buffer shared(Kernel::kSharedBytes, 0);
+  std::memset(shared.data, 0xa5, shared.bytes);
+  for (int phase = 0; phase < Kernel::kPhases; ++phase) {
+    for (int i = 0; i < Kernel::kBlockThreads; ++i) {
+      code.run(phase, block, block % 2 ? Kernel::kBlockThreads - 1 - i : i, shared.data);
+    }
+  }
+}
 
 struct Case {
   int64_t outer;
@@ -104,10 +124,16 @@ void for_each_piece(const Case& c, Slots slots, Visit visit) {
 }
 
 int64_t launches = 0;
+int64_t launches_of[std::size(kKinds)] = {};
 
-void check_launch(const Case& c, Slots slots, Direction direction, int source_shift, int shift) {
+void check_launch(
+    kernel::Kind kind, const Case& c, Slots slots, Direction direction, int source_shift, int shift) {
+  if (!kernel::can_serve(kind, c.layout, slots)) {
+    return;
+  }
+  ++launches_of[static_cast<int>(kind)];
   const bool packs = direction == Direction::kPack;
-  current_case = "launch " + std::to_string(launches++) + (packs ? ", pack [" : ", unpack [") +
+  current_case = "launch " + std::to_string(launches++) + " of kernel " + std::to_string(static_cast<int>(kind)) + (packs ? ", pack [" : ", unpack [") +
                  std::to_string(c.outer) + ", " + std::to_string(c.layout.rows) + ", " +
                  std::to_string(c.row_bytes) + "] over " + std::to_string(c.layout.num_ranks) +
                  " ranks, misaligned by " + std::to_string(source_shift) + " and " +
@@ -129,30 +155,33 @@ void check_launch(const Case& c, Slots slots, Direction direction, int source_sh
   CheckedMemory::destination = &destination;
   CheckedMemory::writes.assign(destination.bytes, 0);
   CheckedMemory::narrow_stores = 0;
-  with_byte_map(direction, c.layout, slots, [&]<typename Map>(const Map& map) {
-    const kernel::Thread<Map, CheckedMemory> code(map, source.data, destination.data);
-    const int64_t blocks = kernel::num_blocks(destination.data, map.destination_bytes());
-    for (int64_t block = 0; block < blocks; ++block) {
-      for (int thread = 0; thread < kernel::kBlockThreads; ++thread) {
-        code.run(block, thread);
-      }
-    }
-  });
+  kernel::with_kernel<CheckedMemory, kMaxRaggedRanks>(
+      kind, direction, c.layout, slots, source.data, destination.data, [](const auto& code) {
+        for (int64_t block = 0; block < code.num_blocks(); ++block) {
+          run_block(code, block);
+        }
+      });
   for (int64_t i = 0; i < destination.bytes; ++i) {
     require(CheckedMemory::writes[i] == 1, "not written", i);
     require(destination.data[i] == expected[i], "wrong value", i);
   }
-  require(CheckedMemory::narrow_stores <= 30, "narrow stores away from the ends", 0);
+  // The kernel for short lines has two ends in each piece of each tile.
+  require(
+      kind == kernel::Kind::kShortLines || CheckedMemory::narrow_stores <= 30,
+      "narrow stores away from the ends", 0);
 }
 
 void check_case(const Case& c, int source_shift, int shift) {
   if (c.layout.full_bytes() == 0) {
     return;
   }
-  for (const Direction direction : {Direction::kUnpack, Direction::kPack}) {
-    check_launch(c, Slots::equal(c.layout), direction, source_shift, shift);
-    if (c.layout.is_ragged()) {
-      check_launch(c, Slots::tight(), direction, source_shift, shift);
+  for (const kernel::Kind kind : kKinds) {
+    for (const Direction direction : {Direction::kUnpack, Direction::kPack}) {
+      check_launch(kind, c, Slots::equal(c.layout), direction, source_shift, shift);
+      check_launch(kind, c, Slots::exact(), direction, source_shift, shift);
+      if (c.layout.is_ragged()) {
+        check_launch(kind, c, Slots::tight(), direction, source_shift, shift);
+      }
     }
   }
 }
@@ -180,10 +209,13 @@ struct VirtualMemory {
       stores.emplace_back(address + i - destination, reinterpret_cast<const std::byte*>(&value)[i]);
     }
   }
+  static void start_load(std::byte* shared, const std::byte* address) {
+    *reinterpret_cast<kernel::Vector*>(shared) = load<kernel::Vector>(address);
+  }
 };
 
 // Samples the blocks of a launch too large to hold, and checks them with plain division.
-void check_huge(const Case& c, Direction direction, std::mt19937_64& random) {
+void check_huge(kernel::Kind kind, const Case& c, Direction direction, std::mt19937_64& random) {
   current_case = "a huge launch";
   const int64_t slot = Slots::equal(c.layout).stride_bytes;
   const int64_t chunk = c.sizes[0] * c.row_bytes;
@@ -199,36 +231,48 @@ void check_huge(const Case& c, Direction direction, std::mt19937_64& random) {
                ? std::byte{}
                : VirtualMemory::value_at(offset / width * line + rank * chunk + offset % width);
   };
-  with_byte_map(direction, c.layout, Slots{slot}, [&]<typename Map>(const Map& map) {
-    const kernel::Thread<Map, VirtualMemory> code(
-        map, VirtualMemory::source, VirtualMemory::destination);
-    const int64_t blocks = kernel::num_blocks(VirtualMemory::destination, map.destination_bytes());
-    for (int sample = 0; sample < 100; ++sample) {
-      const int64_t block = sample == 0 ? blocks - 1 : random() % blocks;
-      VirtualMemory::stores.clear();
-      for (int thread = 0; thread < kernel::kBlockThreads; ++thread) {
-        code.run(block, thread);
-      }
-      constexpr int64_t kBlockBytes = kernel::kBlockTiles * kernel::kTileBytes;
-      const int64_t bytes = std::min(kBlockBytes, map.destination_bytes() - block * kBlockBytes);
-      require(std::ssize(VirtualMemory::stores) == bytes, "block incomplete", block * kBlockBytes);
-      for (const auto& [at, value] : VirtualMemory::stores) {
-        require(at / kBlockBytes == block && value == expected(at), "wrong value", at);
-      }
-    }
-  });
+  const Slots slots = Slots::equal(slot);
+  const int64_t end =
+      direction == Direction::kPack ? slots.total_bytes(c.layout) : c.layout.full_bytes();
+  require(kernel::can_serve(kind, c.layout, slots), "the wrong kernel", 0);
+  kernel::with_kernel<VirtualMemory, kMaxRaggedRanks>(
+      kind, direction, c.layout, slots, VirtualMemory::source, VirtualMemory::destination,
+      [&](const auto& code) {
+        const int64_t blocks = code.num_blocks();
+        int64_t stored_bytes = 0;
+        constexpr int kSamples = 100;
+        for (int sample = 0; sample < kSamples; ++sample) {
+          const int64_t block = sample == 0 ? blocks - 1 : random() % blocks;
+          VirtualMemory::stores.clear();
+          run_block(code, block);
+          for (const auto& [at, value] : VirtualMemory::stores) {
+            require(0 <= at && at < end && value == expected(at), "wrong value", at);
+          }
+          if (kind == kernel::Kind::kLongRuns) {
+            constexpr int64_t kBlockBytes = 8 << 10;
+            const int64_t first = block * kBlockBytes;
+            const int64_t bytes = std::min(kBlockBytes, end - first);
+            require(std::ssize(VirtualMemory::stores) == bytes, "block incomplete", first);
+            for (const auto& [at, value] : VirtualMemory::stores) {
+              require(at / kBlockBytes == block, "another block's byte", at);
+            }
+          }
+          stored_bytes += std::ssize(VirtualMemory::stores);
+        }
+        require(stored_bytes > end / blocks * kSamples * 9 / 10, "blocks incomplete", 0);
+      });
 }
 
 // A reciprocal that is too coarse shows first around the largest multiples of its divisor.
+template <typename Index>
 void check_dividers(std::mt19937_64& random) {
-  for (int shift = 0; shift < 63; ++shift) {
-    const int64_t top = INT64_MAX >> shift;
-    for (const int64_t divisor : {top, top / 2 + 1, top / 2 + 2, int64_t(1 + random() % top)}) {
+  constexpr Index kMax = std::numeric_limits<Index>::max();
+  for (Index top = kMax; top > 0; top /= 2) {
+    for (const Index divisor : {top, top / 2 + 1, top / 2 + 2, Index(1 + random() % top)}) {
       current_case = "division by " + std::to_string(divisor);
-      const int64_t multiple = INT64_MAX - INT64_MAX % divisor;
-      for (const int64_t value :
-           {int64_t{0}, divisor - 1, divisor, multiple - 1, multiple, INT64_MAX}) {
-        const auto [quotient, remainder] = Divider::of(divisor).divide(value);
+      const Index multiple = kMax - kMax % divisor;
+      for (const Index value : {Index{0}, divisor - 1, divisor, multiple - 1, multiple, kMax}) {
+        const auto [quotient, remainder] = Divider<Index>::of(divisor).divide(value);
         require(quotient == value / divisor && remainder == value % divisor, "inexact", value);
       }
     }
@@ -268,12 +312,32 @@ int main() {
       check_case(ragged(1 + below(4), sizes, 1 + below(9)), below(16), below(16));
     }
   }
-  for (const Case& c :
-       {chunked(1 << 22, 50257, 2, 8), chunked(3, (int64_t{1} << 35) + 1, 3, 3),
-        chunked(int64_t{1} << 33, 7, 1, 2)}) {
-    check_huge(c, Direction::kUnpack, random);
-    check_huge(c, Direction::kPack, random);
+  // Several tiles of short lines, at each width of unit.
+  for (const int64_t row_bytes : {1, 2, 4, 8, 16}) {
+    for (const int num_ranks : {2, 8, 32}) {
+      for (const int64_t rows : {1, 7, 61, 500}) {
+        const Case c = chunked(20000 / (rows * row_bytes) + 3, rows, row_bytes, num_ranks);
+        check_case(c, 0, 0);
+        check_case(c, row_bytes * below(16) % 16, row_bytes * below(16) % 16);
+      }
+    }
+    check_case(ragged(3001 / row_bytes, {1, 0, 9, 2}, row_bytes), 0, 0);
   }
-  check_dividers(random);
-  std::printf("%lld launches\n", (long long)launches);
+  for (const Direction direction : {Direction::kUnpack, Direction::kPack}) {
+    for (const Case& c :
+         {chunked(1 << 22, 50257, 2, 8), chunked(3, (int64_t{1} << 35) + 1, 3, 3),
+          chunked(int64_t{1} << 33, 7, 1, 2)}) {
+      check_huge(kernel::choose(c.layout, Slots::equal(c.layout)), c, direction, random);
+    }
+    // Just within 32-bit offsets.
+    for (const kernel::Kind kind : kKinds) {
+      check_huge(kind, chunked(1'055'000, 1001, 2, 8), direction, random);
+      check_huge(kind, chunked(266'000'000, 7, 1, 2), direction, random);
+    }
+  }
+  check_dividers<int32_t>(random);
+  check_dividers<int64_t>(random);
+  for (const int64_t count : launches_of) {
+    std::printf("%lld launches\n", (long long)count);
+  }
 }
