@@ -1,4 +1,4 @@
-# Builds the extension for one torch. fused_gather/_build.py passes the paths, because
+# Builds the extension for one torch. fused_gather/_native/build.py passes the paths, because
 # find_package(Torch) needs a complete CUDA toolkit and this needs only nvcc.
 cmake_minimum_required(VERSION 3.24)
 project(fused_gather LANGUAGES CXX)
@@ -11,21 +11,29 @@ option(FUSED_GATHER_CUDA "Build the CUDA kernel" OFF)
 option(FUSED_GATHER_WERROR "Treat warnings as errors" OFF)
 
 add_library(_C MODULE
-  csrc/agreement.cpp
-  csrc/call.cpp
-  csrc/collectives.cpp
-  csrc/direct/channel.cpp
-  csrc/direct/connection.cpp
-  csrc/direct/direct.cpp
-  csrc/direct/reduce.cpp
-  csrc/direct/segment.cpp
-  csrc/group.cpp
-  csrc/module.cpp
-  csrc/ops.cpp
+  csrc/ops/collectives.cpp
+  csrc/ops/local.cpp
+  csrc/ops/module.cpp
+  csrc/plan/agreement.cpp
+  csrc/plan/all_gather.cpp
+  csrc/plan/all_to_all.cpp
+  csrc/plan/arguments.cpp
+  csrc/plan/reduce_scatter.cpp
+  csrc/plan/staging.cpp
+  csrc/row_copy/reduce.cpp
   csrc/row_copy/row_copy.cpp
-  csrc/staged/pending.cpp
-  csrc/staged/staged.cpp
-  csrc/staged/uneven.cpp)
+  csrc/transport/direct/channel.cpp
+  csrc/transport/direct/connection.cpp
+  csrc/transport/direct/direct.cpp
+  csrc/transport/direct/segment.cpp
+  csrc/transport/group.cpp
+  csrc/transport/group_state.cpp
+  csrc/transport/route.cpp
+  csrc/transport/settings.cpp
+  csrc/transport/staged/buffers.cpp
+  csrc/transport/staged/pending.cpp
+  csrc/transport/staged/staged.cpp
+  csrc/transport/staged/uneven.cpp)
 set_target_properties(_C PROPERTIES
   PREFIX ""
   CXX_STANDARD 20
@@ -38,14 +46,15 @@ set_target_properties(_C PROPERTIES
   # Parsing torch's headers takes most of the build, so do it as seldom as possible.
   UNITY_BUILD ON
   UNITY_BUILD_BATCH_SIZE 0)
-set_source_files_properties(csrc/direct/reduce.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+set_source_files_properties(csrc/ops/module.cpp csrc/row_copy/reduce.cpp
+  PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 target_include_directories(_C PRIVATE csrc)
 target_include_directories(_C SYSTEM PRIVATE "${TORCH_DIR}/include" ${PYTHON_INCLUDE_DIRS})
 target_compile_definitions(_C PRIVATE _GLIBCXX_USE_CXX11_ABI=${TORCH_CXX11_ABI})
 target_compile_options(_C PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra>)
 target_link_directories(_C PRIVATE "${TORCH_DIR}/lib")
-target_link_libraries(_C PRIVATE c10 torch_cpu)
+target_link_libraries(_C PRIVATE c10 torch_cpu torch_python)
 
 # at::parallel_for is inline, and serial unless its caller is built with OpenMP.
 find_package(OpenMP COMPONENTS CXX)
@@ -59,7 +68,8 @@ if(FUSED_GATHER_CUDA)
   set(CMAKE_CUDA_ARCHITECTURES OFF)
   enable_language(CUDA)
 
-  if(TORCH_CUDA_ARCH_LIST)
+  # Hosts with other GPUs may share the build cache, so "native" gets every family too.
+  if(TORCH_CUDA_ARCH_LIST AND NOT TORCH_CUDA_ARCH_LIST MATCHES "^(native|Auto|All|all|all-major)$")
     set(architectures "${TORCH_CUDA_ARCH_LIST}")
     foreach(alias "Volta=7.0+PTX" "Turing=7.5+PTX" "Ampere=8.0 8.6+PTX" "Ada=8.9+PTX"
                   "Hopper=9.0+PTX" "Blackwell=10.0 12.0+PTX")
@@ -71,8 +81,12 @@ if(FUSED_GATHER_CUDA)
     # Code for X.0 runs on every X.Y, and the newest one's PTX on whatever comes later.
     execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" --list-gpu-code
       OUTPUT_VARIABLE architectures COMMAND_ERROR_IS_FATAL ANY)
-    string(REGEX MATCHALL "sm_([89]|[1-9][0-9])0\n" architectures "${architectures}")
-    list(TRANSFORM architectures REPLACE "sm_([0-9]+)0\n" "\\1.0")
+    set(families "([89]|[1-9][0-9])0")
+    if(TORCH_CUDA_ARCH_LIST)
+      string(APPEND families "|7[05]")
+    endif()
+    string(REGEX MATCHALL "sm_(${families})\n" architectures "${architectures}")
+    list(TRANSFORM architectures REPLACE "sm_([0-9]+)([0-9])\n" "\\1.\\2")
     list(SORT architectures COMPARE NATURAL)
     list(TRANSFORM architectures APPEND "+PTX" AT -1)
   endif()
@@ -95,7 +109,7 @@ if(FUSED_GATHER_CUDA)
   set_target_properties(_C PROPERTIES
     CUDA_STANDARD 17 CUDA_ARCHITECTURES OFF CUDA_VISIBILITY_PRESET hidden)
   target_compile_options(_C PRIVATE
-    $<$<COMPILE_LANGUAGE:CUDA>:${cuda_flags} -Xcompiler=-Wall,-Wextra>)
+    $<$<COMPILE_LANGUAGE:CUDA>:${cuda_flags} --threads=0 -Xcompiler=-Wall,-Wextra>)
   target_compile_definitions(_C PRIVATE
     FUSED_GATHER_CUDA FUSED_GATHER_CUDA_ARCHITECTURES="${architectures}")
   target_include_directories(_C SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})

@@ -25,7 +25,7 @@ class BuildPackage(build_py):
         shutil.copytree(ROOT / "csrc", package / "_src" / "csrc")
         shutil.copy(ROOT / "CMakeLists.txt", package / "_src")
         if BUILD_AHEAD:
-            builder = runpy.run_path(str(package / "_build.py"))
+            builder = runpy.run_path(str(package / "_native" / "build.py"))
             nvcc = builder["find_nvcc"]()
             name = builder["library_name"](cuda=nvcc is not None)
             builder["build"](package / "_prebuilt" / builder["build_key"]() / name, nvcc)

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from bench.report import Result, add_output_option, hardware, progress, report
-from fused_gather._chunk import chunk_rows, shape_with, slot_numel
+from fused_gather._chunk import chunk_rows, shape_with
+from fused_gather._native import native
 
 # Split along dim 1.
 SHAPES = [
@@ -60,7 +61,9 @@ def compare(shape: list[int], num_ranks: int, device: str) -> list[Result]:
     full = torch.randn(shape, dtype=torch.bfloat16, device=device)
     shard_shape = shape_with(shape, DIM, chunk_rows(shape[DIM], num_ranks))
     stacked = full.new_zeros(num_ranks, *shard_shape)
-    staging = full.new_zeros(num_ranks, slot_numel(shard_shape, full.dtype))
+    staging = full.new_zeros(
+        num_ranks, native.Staging(shape, DIM, full.itemsize, num_ranks).slot_numel
+    )
     for rank, shard in enumerate(full.chunk(num_ranks, DIM)):
         stacked[rank].narrow(DIM, 0, shard.size(DIM)).copy_(shard)
         staging[rank, : shard.numel()] = shard.reshape(-1)

@@ -1,17 +1,15 @@
 """Exact-size collectives for unevenly sharded tensors, in eager mode and under torch.compile."""
 
-from fused_gather._collectives import (
-    gather_ragged,
-    gather_unpad,
-    reduce_scatter_ragged,
-    reduce_scatter_unpad,
-    take_shard,
-)
-from fused_gather._dtensor.switch import disable, enable, enabled, is_enabled
+from fused_gather._all_to_all import all_to_all_ragged, all_to_all_unpad
+from fused_gather._gather import gather_ragged, gather_unpad, take_shard
+from fused_gather._reduce_scatter import reduce_scatter_ragged, reduce_scatter_unpad
+from fused_gather._switch import disable, enable, enabled, is_enabled
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "all_to_all_ragged",
+    "all_to_all_unpad",
     "disable",
     "enable",
     "enabled",

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 import torch
-from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
+
+from fused_gather._torch import names
 
 # Under tracing, any `int` that stands for a length may be a SymInt.
 
@@ -16,10 +17,13 @@ def chunk_rows(size: int, num_ranks: int) -> int:
 def shard_extent(size: int, num_ranks: int, rank: int) -> tuple[int, int]:
     """The length and the first row of a rank's shard."""
     rows = chunk_rows(size, num_ranks)
-    if statically_known_true(rows * num_ranks == size):
+    if not torch.compiler.is_compiling() and type(size) is int:
+        start = min(size, rank * rows)
+        return min(size - start, rows), start
+    if names.statically_known_true(rows * num_ranks == size):
         return rows, rank * rows
     # One guard, true for every size > num_ranks ** 2, keeps min and max out of all later shapes.
-    if guard_or_false(size > (num_ranks - 1) * rows):
+    if names.guard_or_false(size > (num_ranks - 1) * rows):
         return (rows if rank < num_ranks - 1 else size - rank * rows), rank * rows
     start = _min(size, rank * rows)
     return _min(size - start, rows), start
@@ -34,12 +38,3 @@ def shape_with(shape: Sequence[int], dim: int, rows: int) -> list[int]:
     result = list(shape)
     result[dim] = rows
     return result
-
-
-def slot_numel(shard_shape: Sequence[int], dtype: torch.dtype) -> int:
-    """A shard's elements, rounded up to 16 bytes as Slots::equal in csrc/layout.h does."""
-    numel = 1
-    for length in shard_shape:
-        numel *= length
-    unit = 16 // dtype.itemsize
-    return numel if statically_known_true(numel % unit == 0) else chunk_rows(numel, unit) * unit

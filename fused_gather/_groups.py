@@ -3,7 +3,9 @@
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.distributed_c10d import _resolve_process_group
+
+from fused_gather._native import native
+from fused_gather._torch import groups
 
 Group = dist.ProcessGroup | DeviceMesh | tuple[DeviceMesh, int | str] | str | None
 
@@ -16,7 +18,7 @@ def name_of(group: Group) -> str:
             raise ValueError("there is no default group; call dist.init_process_group() first")
         group = dist.group.WORLD
     if isinstance(group, dist.ProcessGroup):
-        return group.group_name
+        return groups.name_of_group(group)
     if isinstance(group, DeviceMesh):
         if group.ndim != 1:
             raise ValueError(f"the mesh has {group.ndim} dims; pass (mesh, mesh_dim) as the group")
@@ -46,29 +48,14 @@ def _name_of_mesh_dim(mesh: DeviceMesh, mesh_dim: int | str) -> str:
         )
     if mesh.get_coordinate() is None:
         raise _not_a_member("mesh")
-    return mesh._dim_group_names[index]
-
-
-def resolve(name: str) -> dist.ProcessGroup:
-    try:
-        return _resolve_process_group(dist.distributed_c10d.GroupName(name))
-    except RuntimeError:
-        raise ValueError(
-            f"this rank has no process group named '{name}'; "
-            "pass the group_name of a live group that this rank is a member of"
-        ) from None
+    return groups.name_of_mesh_dim(mesh, index)
 
 
 @torch.compiler.assume_constant_result
-def rank_in(name: str) -> int:
-    return resolve(name).rank()
+def place_in(name: str) -> tuple[int, int]:
+    """This rank's index in the group, and the group's size."""
+    return native.member_of(name)
 
 
-@torch.compiler.assume_constant_result
 def size_of(name: str) -> int:
-    return resolve(name).size()
-
-
-@torch.compiler.assume_constant_result
-def serves_cpu(name: str) -> bool:
-    return torch.device("cpu") in resolve(name)._device_types
+    return place_in(name)[1]

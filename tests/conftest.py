@@ -20,7 +20,9 @@ os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", _CACHE)
 
 import pytest  # noqa: E402
 
-from tests.ranks import Ranks  # noqa: E402
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support.ranks import Ranks  # noqa: E402
 
 _running = {}
 

@@ -21,26 +21,25 @@ inline bool can_serve(Kind kind, const Layout& layout, Slots slots) {
   // The others have 32-bit offsets, which run past the end by up to a block for each rank.
   constexpr int64_t kMostBytes = INT32_MAX - (16 << 20);
   constexpr int kMostRanks = 1024;
-  const int64_t reach_bytes =
-      std::max(slots.total_bytes(layout), layout.is_ragged() ? 0 : Slots::equal(layout).total_bytes(layout));
-  if (reach_bytes > kMostBytes || layout.num_ranks > (layout.is_ragged() ? kFewRanks : kMostRanks)) {
+  const int64_t reach_bytes = std::max(
+      slots.total_bytes(layout), layout.is_ragged() ? 0 : Slots::equal(layout).total_bytes(layout));
+  if (reach_bytes > kMostBytes ||
+      layout.num_ranks > (layout.is_ragged() ? kFewRanks : kMostRanks)) {
     return false;
   }
   return kind == Kind::kShortRuns ||
          (layout.num_ranks <= kFewRanks && layout.line_bytes() <= kLineTileBytes);
 }
 
-inline Kind choose(const Layout& layout, Slots slots) {
-#ifdef FORCE
-  return can_serve(Kind::FORCE, layout, slots) ? Kind::FORCE : Kind::kLongRuns;
-#endif
-  const int64_t mean_run_bytes = layout.line_bytes() / layout.num_ranks;
-  if (mean_run_bytes < 128 && can_serve(Kind::kShortLines, layout, slots)) {
+inline Kind choose(Direction direction, const Layout& layout, Slots slots) {
+  // The limits are where the kernels crossed on an H200. `python -m bench.kernel` times each.
+  const int64_t run_bytes = layout.line_bytes() / layout.num_ranks;
+  const bool is_large_pack = direction == Direction::kPack && layout.full_bytes() >= (4 << 20);
+  const bool prefers_lines = run_bytes < (is_large_pack ? 256 : 32) && layout.line_bytes() <= 2048;
+  if (prefers_lines && can_serve(Kind::kShortLines, layout, slots)) {
     return Kind::kShortLines;
   }
-  const bool is_short = mean_run_bytes < (8 << 10) || layout.full_bytes() < (4 << 20);
-  return is_short && can_serve(Kind::kShortRuns, layout, slots) ? Kind::kShortRuns
-                                                                : Kind::kLongRuns;
+  return can_serve(Kind::kShortRuns, layout, slots) ? Kind::kShortRuns : Kind::kLongRuns;
 }
 
 // Calls visit with a kernel of a kind that can serve the layout, which is not empty.

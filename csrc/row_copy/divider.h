@@ -1,7 +1,7 @@
 // Division of non-negative numbers by a divisor that the host knows. GPUs have no such instruction.
 #pragma once
 
-#include "layout.h"
+#include "plan/layout.h"
 
 namespace fused_gather {
 

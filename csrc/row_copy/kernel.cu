@@ -65,7 +65,7 @@ cudaError_t launch(
     cudaStream_t stream) {
   cudaError_t status = cudaErrorInvalidConfiguration;
   with_kernel<GlobalMemory, kMostRaggedRanks>(
-      choose(layout, slots), direction, layout, slots, source, destination,
+      choose(direction, layout, slots), direction, layout, slots, source, destination,
       [&](const auto& kernel) {
         using Kernel = std::decay_t<decltype(kernel)>;
         if (const int64_t blocks = kernel.num_blocks(); blocks <= INT_MAX) { // 16 TiB

@@ -1,4 +1,4 @@
-// The kernel for long runs. It serves any layout, with 64-bit offsets.
+// The kernel that serves any layout, with 64-bit offsets. It is fast where runs are long.
 //
 // A thread owns aligned 16-byte vectors of the destination, so stores are whole and coalesced
 // however short the rows are. It reads the two aligned source vectors that overlap each one and
@@ -23,7 +23,8 @@ class LongRuns {
       : map_(map), source_(source), destination_(destination) {}
 
   int64_t num_blocks() const {
-    return ceil_div(misalignment(destination_) + map_.destination_bytes(), kBlockTiles * kTileBytes);
+    return ceil_div(
+        misalignment(destination_) + map_.destination_bytes(), kBlockTiles * kTileBytes);
   }
 
   FG_HOST_DEVICE void run(int /*phase*/, int64_t block, int thread, std::byte* /*shared*/) const {
@@ -95,8 +96,7 @@ class LongRuns {
       for (int64_t at = position < 0 ? 0 : position; at < position + kVectorBytes && at < end;
            ++at) {
         const Run<int64_t> run = map_.locate(at);
-        Memory::store(
-            destination_ + at, run.is_padding() ? std::byte{} : load_byte(run.source));
+        Memory::store(destination_ + at, run.is_padding() ? std::byte{} : load_byte(run.source));
       }
     }
   }

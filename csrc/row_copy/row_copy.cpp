@@ -5,6 +5,7 @@
 #include <ATen/record_function.h>
 #include <sys/mman.h>
 
+#include <atomic>
 #include <cstring>
 
 #ifdef FUSED_GATHER_CUDA
@@ -30,6 +31,95 @@ void copy_on_cpu(const Map& map, const std::byte* source, std::byte* destination
       at += bytes;
     }
   });
+}
+
+// The same bytes by one strided copy for each rank, in the widest integers that all offsets allow.
+void copy_with_torch(
+    Direction direction,
+    const Layout& layout,
+    Slots slots,
+    const at::Tensor& source,
+    const at::Tensor& destination) {
+  const bool packs = direction == Direction::kPack;
+  const auto first_byte = [](const at::Tensor& tensor) {
+    return tensor.storage_offset() * tensor.element_size();
+  };
+  const int64_t offsets = 8 | layout.row_bytes | first_byte(source) | first_byte(destination) |
+                          reinterpret_cast<intptr_t>(bytes_of(source)) |
+                          reinterpret_cast<intptr_t>(bytes_of(destination));
+  const int64_t unit = offsets & -offsets;
+  const at::ScalarType dtype = unit == 8   ? at::kLong
+                               : unit == 4 ? at::kInt
+                               : unit == 2 ? at::kShort
+                                           : at::kByte;
+  const auto lines = [&](const at::Tensor& base, int64_t start, int64_t count, int64_t width,
+                         int64_t pitch) {
+    return at::empty({0}, base.options().dtype(dtype))
+        .set_(
+            base.storage(), (first_byte(base) + start) / unit, {count, width / unit},
+            {pitch / unit, 1});
+  };
+
+  for (int rank = 0; rank < layout.num_ranks; ++rank) {
+    const int64_t width = layout.shard_rows(rank) * layout.row_bytes;
+    const int64_t slot_start = slots.offset(layout, rank);
+    if (width > 0) {
+      const at::Tensor slot =
+          lines(packs ? destination : source, slot_start, layout.outer, width, width);
+      const at::Tensor shard = lines(
+          packs ? source : destination, layout.first_row(rank) * layout.row_bytes, layout.outer,
+          width, layout.line_bytes());
+      packs ? slot.copy_(shard) : shard.copy_(slot);
+    }
+    const int64_t padding_start = slot_start + layout.shard_bytes(rank);
+    if (const int64_t bytes = slots.offset(layout, rank + 1) - padding_start; packs && bytes > 0) {
+      lines(destination, padding_start, 1, bytes, bytes).zero_();
+    }
+  }
+}
+
+void warn_of_missing_kernel(const std::string& why) {
+  static std::atomic_flag warned;
+  if (!warned.test_and_set()) {
+    TORCH_WARN(
+        "fused_gather copies rows with torch's own ops, which are slower than its kernel: ", why);
+  }
+}
+
+// False if there is no kernel for this GPU or this layout.
+bool launch_kernel(
+    [[maybe_unused]] Direction direction,
+    [[maybe_unused]] const Layout& layout,
+    [[maybe_unused]] Slots slots,
+    [[maybe_unused]] const at::Tensor& source,
+    [[maybe_unused]] const at::Tensor& destination) {
+#ifdef FUSED_GATHER_CUDA
+  if (!kernel::takes(layout)) {
+    warn_of_missing_kernel(
+        c10::str(
+            "a ragged split over ", layout.num_ranks,
+            " ranks needs nvcc 12.1 or newer; install that"));
+    return false;
+  }
+  const c10::cuda::CUDAGuard guard(source.device());
+  const cudaError_t status = kernel::launch(
+      direction, layout, slots, bytes_of(source), mutable_bytes_of(destination),
+      c10::cuda::getCurrentCUDAStream());
+  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorUnsupportedPtxVersion) {
+    warn_of_missing_kernel(
+        c10::str(
+            "it was built for " FUSED_GATHER_CUDA_ARCHITECTURES ", not for ", source.device(),
+            "; set TORCH_CUDA_ARCH_LIST to that GPU's architecture"));
+    return false;
+  }
+  TORCH_CHECK(
+      status == cudaSuccess, "fused_gather could not launch its kernel on ", source.device(), ": ",
+      cudaGetErrorString(status));
+  return true;
+#else
+  warn_of_missing_kernel(kernel_status().why_missing);
+  return false;
+#endif
 }
 
 // Faulting in fresh memory 4 KiB at a time costs more than copying into it.
@@ -59,24 +149,23 @@ void copy_rows(
     destination.zero_();
     return;
   }
-#ifdef FUSED_GATHER_CUDA
   if (source.is_cuda()) {
-    const c10::cuda::CUDAGuard guard(source.device());
-    const cudaError_t status = kernel::launch(
-        direction, layout, slots, bytes_of(source), mutable_bytes_of(destination),
-        c10::cuda::getCurrentCUDAStream());
-    TORCH_CHECK(
-        status == cudaSuccess, "fused_gather could not launch its kernel on ", source.device(),
-        ": ", cudaGetErrorString(status),
-        ". It was built for " FUSED_GATHER_CUDA_ARCHITECTURES
-        "; for another GPU, set TORCH_CUDA_ARCH_LIST and import it again.");
-    return;
+    if (!launch_kernel(direction, layout, slots, source, destination)) {
+      copy_with_torch(direction, layout, slots, source, destination);
+    }
+  } else if (kernel_status().pretend_missing_on_cpu) {
+    warn_of_missing_kernel(kernel_status().why_missing);
+    copy_with_torch(direction, layout, slots, source, destination);
+  } else {
+    with_byte_map<int64_t, kMaxRaggedRanks>(direction, layout, slots, [&](const auto& map) {
+      copy_on_cpu(map, bytes_of(source), mutable_bytes_of(destination));
+    });
   }
-#endif
-  TORCH_INTERNAL_ASSERT(source.is_cpu() && destination.is_cpu());
-  with_byte_map<int64_t, kMaxRaggedRanks>(direction, layout, slots, [&](const auto& map) {
-    copy_on_cpu(map, bytes_of(source), mutable_bytes_of(destination));
-  });
+}
+
+KernelStatus& kernel_status() {
+  static KernelStatus status;
+  return status;
 }
 
 at::Tensor allocate(at::IntArrayRef shape, const at::TensorOptions& options) {

@@ -19,13 +19,21 @@ inline std::byte* mutable_bytes_of(const at::Tensor& tensor) {
 }
 
 // Both tensors are contiguous, on one device and as large as the layout says. On CUDA this
-// enqueues one kernel on the current stream.
+// enqueues one kernel on the current stream or, where there is none, torch's own copies.
 void copy_rows(
     Direction direction,
     const Layout& layout,
     Slots slots,
     const at::Tensor& source,
     const at::Tensor& destination);
+
+struct KernelStatus {
+  // Why this build has no CUDA kernel, and the remedy. The loader knows.
+  std::string why_missing;
+  // Lets tests take a GPU's path without a kernel on CPU tensors.
+  bool pretend_missing_on_cpu = false;
+};
+KernelStatus& kernel_status();
 
 // An uninitialised tensor that is about to be written in full.
 at::Tensor allocate(at::IntArrayRef shape, const at::TensorOptions& options);

@@ -8,16 +8,9 @@
 #include "row_copy/byte_map.h"
 #include "row_copy/vector.h"
 
-#ifndef SL_THREADS
-#define SL_THREADS 128
-#endif
-#ifndef SL_TILE
-#define SL_TILE 8192
-#endif
-
 namespace fused_gather::kernel {
 
-constexpr int kLineTileBytes = SL_TILE;
+constexpr int kLineTileBytes = 16 << 10;
 
 // For at most kFewRanks, and lines that fit in a tile.
 template <typename Map, typename Memory>
@@ -27,7 +20,7 @@ class ShortLines {
   static constexpr int kPieceGapBytes = 2 * kVectorBytes;
 
  public:
-  static constexpr int kBlockThreads = SL_THREADS;
+  static constexpr int kBlockThreads = 256;
   static constexpr int kSharedBytes = kFullTileBytes + kLineTileBytes + kFewRanks * kPieceGapBytes;
   static constexpr int kResidentBlocks = 1024 / kBlockThreads;
   static constexpr int kPhases = 3;
@@ -45,7 +38,7 @@ class ShortLines {
     }
     unit_bytes_ = offsets & -offsets;
     line_units_ = Divider<int>::of(map.line.divisor / unit_bytes_);
-    line_step_ = std::max(1, kBlockThreads / line_units_.divisor);
+    line_step_ = best_line_step(line_units_.divisor, tile_lines_);
   }
 
   int64_t num_blocks() const {
@@ -76,6 +69,20 @@ class ShortLines {
  private:
   static constexpr int kBlockWarps = kBlockThreads / kWarpThreads;
 
+  // Threads take (line, column) pairs in rounds, and a round that is nearly empty costs a full one.
+  static int best_line_step(int columns, int lines) {
+    constexpr int kLookupCost = 16; // in copies of one unit
+    const auto cost = [=](int step) {
+      return ceil_div(step * columns, kBlockThreads) * (kLookupCost + ceil_div(lines, step));
+    };
+    int best = std::max(1, kBlockThreads / columns);
+    for (int rounds = 2; rounds <= 3; ++rounds) {
+      const int step = std::max(1, rounds * kBlockThreads / columns);
+      best = cost(step) < cost(best) ? step : best;
+    }
+    return best;
+  }
+
   struct Tile {
     int first_line;
     int lines;
@@ -97,7 +104,8 @@ class ShortLines {
   FG_HOST_DEVICE Piece slot_piece(Tile tile, int rank) const {
     const int width = map_.split.width(rank).divisor;
     const int global = slot_start(rank) + tile.first_line * width;
-    const int aligned = (tile.lines * map_.split.start(rank) & -kVectorBytes) + rank * kPieceGapBytes;
+    const int aligned =
+        (tile.lines * map_.split.start(rank) & -kVectorBytes) + rank * kPieceGapBytes;
     return {
         global,
         kFullTileBytes + aligned + misalignment(Map::kPacks ? destination_ : source_, global),

@@ -1,32 +1,20 @@
-// The kernel for runs of about 16 bytes to a few KiB, and for small copies.
+// The usual kernel: runs of 16 bytes or more, and 32-bit offsets.
 //
-// A thread owns aligned vectors of the destination, as in long_runs.h. Here many of them span two
-// runs, so it issues the loads of both before it uses any, and no load ever waits for another.
+// A thread owns one aligned vector of the destination. Where runs are short many vectors span two
+// of them, so it issues the loads of both before it uses any, and no load ever waits for another.
 #pragma once
 
 #include "row_copy/byte_map.h"
 #include "row_copy/vector.h"
-
-#ifndef SR_THREADS
-#define SR_THREADS 128
-#endif
-#ifndef SR_BLOCKS
-#define SR_BLOCKS 9
-#endif
-#ifndef SR_VECTORS
-#define SR_VECTORS 2
-#endif
-#ifndef SR_STRIPES
-#define SR_STRIPES 1
-#endif
 
 namespace fused_gather::kernel {
 
 template <typename Map, typename Memory>
 class ShortRuns {
  public:
-  static constexpr int kBlockThreads = SR_THREADS;
-  static constexpr int kResidentBlocks = SR_BLOCKS;
+  static constexpr int kBlockThreads = 128;
+  // One vector a thread, at full occupancy, beat two and three at every shape that was timed.
+  static constexpr int kResidentBlocks = 16;
   static constexpr int kSharedBytes = 0;
   static constexpr int kPhases = 1;
 
@@ -36,7 +24,7 @@ class ShortRuns {
         destination_(destination),
         loadable_(whole_vectors(source, map.source_bytes())),
         storable_(whole_vectors(destination, map.destination_bytes())),
-        stripes_(Divider<int>::of(Map::kPacks && SR_STRIPES ? map.num_ranks : 1)),
+        stripes_(Divider<int>::of(Map::kPacks ? map.num_ranks : 1)),
         stripe_bytes_(round_up(ceil_div(map.destination_bytes(), stripes_.divisor), kBlockBytes)) {}
 
   int64_t num_blocks() const {
@@ -48,37 +36,15 @@ class ShortRuns {
       copy_ends(thread);
       return;
     }
-    const int first = storable_.begin + block_start(block - 1) + thread * kVectorBytes;
-    Fetched fetched[kThreadVectors];
-    FG_UNROLL
-    for (int i = 0; i < kThreadVectors; ++i) {
-      if (const int at = first + i * kStepBytes; at < storable_.end) {
-        fetched[i] = fetch(at);
-      }
-    }
-    int missed = 0;
-    FG_UNROLL
-    for (int i = 0; i < kThreadVectors; ++i) {
-      if (const int at = first + i * kStepBytes; at < storable_.end) {
-        if (fetched[i].is_whole) {
-          Memory::store(destination_ + at, join(fetched[i]));
-        } else {
-          missed |= 1 << i;
-        }
-      }
-    }
-    FG_NO_UNROLL
-    for (int at = first; missed != 0; missed >>= 1, at += kStepBytes) {
-      if (missed & 1) {
-        Memory::store(destination_ + at, collect_bytes(at));
-      }
+    const int at = storable_.begin + block_start(block - 1) + thread * kVectorBytes;
+    if (at < storable_.end) {
+      const Fetched fetched = fetch(at);
+      Memory::store(destination_ + at, fetched.is_whole ? join(fetched) : collect_bytes(at));
     }
   }
 
  private:
-  static constexpr int kThreadVectors = SR_VECTORS;
-  static constexpr int kStepBytes = kBlockThreads * kVectorBytes;
-  static constexpr int kBlockBytes = kStepBytes * kThreadVectors;
+  static constexpr int kBlockBytes = kBlockThreads * kVectorBytes;
 
   struct Fetched {
     Window head;

@@ -3,7 +3,7 @@
 
 #include <cstddef>
 
-#include "layout.h"
+#include "plan/layout.h"
 
 #ifdef __CUDA_ARCH__
 #define FG_UNROLL _Pragma("unroll")

@@ -1,0 +1,105 @@
+// The ops that do not communicate: take_shard, and the staged transport's own steps, for graphs
+// that hold torch's collective between them.
+#include "ops/define.h"
+#include "row_copy/row_copy.h"
+#include "transport/staged/buffers.h"
+#include "transport/transport.h"
+
+namespace fused_gather {
+namespace {
+
+Slots checked_slots(const Layout& layout, const at::Tensor& like, int64_t slot_numel) {
+  const auto item_bytes = static_cast<int64_t>(like.itemsize());
+  TORCH_CHECK_VALUE(
+      slot_numel >= layout.max_shard_bytes() / item_bytes &&
+          slot_numel <= INT64_MAX / item_bytes / layout.num_ranks &&
+          slot_numel * item_bytes % kSlotAlignBytes == 0,
+      "a slot of ", slot_numel,
+      " elements must be a multiple of 16 bytes and hold the largest shard, of ",
+      layout.max_shard_bytes(), " bytes");
+  return Slots::equal(slot_numel * item_bytes);
+}
+
+at::Tensor take_shard(
+    const at::Tensor& tensor,
+    int64_t dim,
+    int64_t rows,
+    at::IntArrayRef sizes,
+    std::string_view group_name) {
+  const Member member = Group(group_name).member;
+  check_tensor(tensor);
+  dim = wrap_dim(tensor.sizes(), dim);
+  const Layout layout =
+      make_layout(tensor.sizes(), tensor.itemsize(), dim, {sizes}, member.num_ranks);
+  check_expected_rows(rows, layout, member.rank);
+  return tensor.narrow(dim, layout.first_row(member.rank), rows)
+      .clone(at::MemoryFormat::Contiguous);
+}
+
+at::Tensor pad_shard(
+    const at::Tensor& shard,
+    int64_t dim,
+    int64_t size,
+    int64_t slot_numel,
+    std::string_view group_name) {
+  const Group group(group_name);
+  checked_slots(AllGather{shard, dim, size}.plan(group.member).layout, shard, slot_numel);
+  compare_settings(group, shard.device().type());
+  const at::Tensor slot = allocate({slot_numel}, shard.options());
+  staged::fill_slot(staged::flatten_as(slot, at::kByte), shard);
+  return slot;
+}
+
+at::Tensor pack(const at::Tensor& tensor, int64_t dim, int64_t num_ranks, int64_t slot_numel) {
+  check_tensor(tensor);
+  dim = wrap_dim(tensor.sizes(), dim);
+  const Layout layout = make_layout(tensor.sizes(), tensor.itemsize(), dim, {}, num_ranks);
+  const Slots slots = checked_slots(layout, tensor, slot_numel);
+  const at::Tensor staging = allocate({num_ranks * slot_numel}, tensor.options());
+  copy_rows(Direction::kPack, layout, slots, tensor.contiguous(), staging);
+  return staging;
+}
+
+// With the checks of the reduce-scatter that it is for.
+at::Tensor pack_shards(
+    const at::Tensor& tensor,
+    int64_t dim,
+    int64_t rows,
+    int64_t slot_numel,
+    std::string_view group_name) {
+  const Group group(group_name);
+  ReduceScatter{tensor, dim, rows}.plan(group.member);
+  compare_settings(group, tensor.device().type());
+  return pack(tensor, dim, group.member.num_ranks, slot_numel);
+}
+
+at::Tensor unpack(
+    const at::Tensor& staging, at::IntArrayRef shape, int64_t dim, int64_t num_ranks) {
+  check_tensor(staging);
+  TORCH_CHECK_VALUE(
+      std::ranges::all_of(shape, [](int64_t length) { return length >= 0; }), "shape ", shape,
+      " has a negative length");
+  const Layout layout = make_layout(shape, staging.itemsize(), wrap_dim(shape, dim), {}, num_ranks);
+  const Slots slots = checked_slots(layout, staging, staging.numel() / num_ranks);
+  const at::Tensor output = allocate(shape, staging.options());
+  copy_rows(Direction::kUnpack, layout, slots, staging.contiguous(), output);
+  return output;
+}
+
+} // namespace
+
+TORCH_LIBRARY_FRAGMENT(fused_gather, m) {
+  define(
+      m, "_take_shard", "Tensor tensor, int dim, SymInt rows, SymInt[] sizes, str group_name",
+      take_shard);
+  define(
+      m, "_pad_shard", "Tensor shard, int dim, SymInt size, SymInt slot_numel, str group_name",
+      pad_shard);
+  define(m, "_pack", "Tensor tensor, int dim, int num_ranks, SymInt slot_numel", pack);
+  define(
+      m, "_pack_shards", "Tensor tensor, int dim, SymInt rows, SymInt slot_numel, str group_name",
+      pack_shards);
+  define(m, "_unpack", "Tensor staging, SymInt[] shape, int dim, int num_ranks", unpack);
+}
+
+} // namespace fused_gather

@@ -1,0 +1,49 @@
+// What this process remembers of each process group between calls.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+
+#include "transport/group.h"
+
+namespace fused_gather {
+
+namespace direct {
+class Connection;
+}
+
+// Runs a step until it has once returned. std::call_once can hang after an exception.
+class Once {
+ public:
+  template <typename Step>
+  void run(Step step) {
+    if (done_.load(std::memory_order_acquire)) {
+      return;
+    }
+    const std::lock_guard lock(mutex_);
+    if (!done_.load(std::memory_order_relaxed)) {
+      step();
+      done_.store(true, std::memory_order_release);
+    }
+  }
+
+ private:
+  std::mutex mutex_;
+  std::atomic<bool> done_ = false;
+};
+
+struct GroupState {
+  // Weak, but it keeps a new group from taking this one's address, which is the registry's key.
+  const c10::weak_intrusive_ptr<c10d::ProcessGroup> group;
+  Once transport_compared = {};
+  Once check_compared = {};
+  Once connected = {};
+  std::shared_ptr<direct::Connection> connection = {};
+
+  static std::shared_ptr<GroupState> of(const c10::intrusive_ptr<c10d::ProcessGroup>& group);
+  // For a group that is gone.
+  static void release(const void* group);
+};
+
+} // namespace fused_gather

@@ -1,0 +1,215 @@
+#include "transport/staged/staged.h"
+
+#include <ATen/record_function.h>
+
+#include "plan/staging.h"
+#include "row_copy/row_copy.h"
+#include "transport/settings.h"
+#include "transport/staged/buffers.h"
+#include "transport/staged/pending.h"
+#include "transport/staged/uneven.h"
+
+namespace fused_gather::staged {
+namespace {
+
+at::Tensor finish(at::Tensor output, Works works, bool async) {
+  if (async) {
+    finish_on_wait(output, std::move(works));
+  } else {
+    wait_all(works);
+  }
+  return output;
+}
+
+// The same, where the result is copy(staging, output) once the collectives are done.
+template <typename Copy>
+at::Tensor finish_with_copy(
+    const at::Tensor& like,
+    at::IntArrayRef shape,
+    const at::Tensor& staging,
+    Works works,
+    bool async,
+    Copy copy) {
+  if (!async) {
+    // Before the allocation, so that a backend's own temporaries are gone by then.
+    wait_all(works);
+  }
+  const at::Tensor output = allocate(shape, like.options());
+  if (async) {
+    finish_on_wait(output, std::move(works), {staging, output}, [=] { copy(staging, output); });
+  } else {
+    copy(staging, output);
+  }
+  return output;
+}
+
+// The result of collectives that fill `staging`, which is the result itself if `in_place`.
+at::Tensor finish_by_unpacking(
+    const at::Tensor& like,
+    at::IntArrayRef shape,
+    const Layout& layout,
+    Slots slots,
+    bool in_place,
+    const at::Tensor& staging,
+    Works works,
+    bool async) {
+  if (in_place) {
+    return finish(reinterpret(staging, like.scalar_type(), shape), std::move(works), async);
+  }
+  return finish_with_copy(
+      like, shape, staging, std::move(works), async, [layout, slots](auto& from, auto& to) {
+        copy_rows(Direction::kUnpack, layout, slots, from, to);
+      });
+}
+
+// A group written in Python is sure to have only the collectives that stock DTensor uses.
+Slots slots_for(const Group& group, const Layout& layout, at::Device device) {
+  const Slots slots = choose_slots(layout, device);
+  return slots.is_tight() && !group.backend(device.type()) ? Slots::equal(layout) : slots;
+}
+
+at::Tensor execute(
+    const Group& group, const at::Tensor& shard, const AllGather::Plan& plan, bool async) {
+  const Layout& layout = plan.layout;
+  Slots slots = slots_for(group, layout, shard.device());
+  const bool in_place = gathers_in_place(layout, slots);
+  const bool by_piece = slots.is_tight();
+  if (by_piece && in_place) {
+    slots = Slots::exact();
+  }
+
+  const at::Tensor staging = allocate_bytes(shard, slots.total_bytes(layout));
+  Works works;
+  if (by_piece) {
+    const auto pieces = split_bytes(staging, layout, slots);
+    fill_slot(pieces[group.member.rank], shard);
+    works = broadcast_pieces(group, pieces, async);
+  } else {
+    at::Tensor slot = shard;
+    if (!can_send_as_is(shard, slots.stride_bytes)) {
+      slot = staging.narrow(0, slots.offset(layout, group.member.rank), slots.stride_bytes);
+      fill_slot(slot, shard);
+    }
+    const at::ScalarType dtype = wire_dtype(shard.scalar_type());
+    works = {group.all_gather(flatten_as(staging, dtype), flatten_as(slot, dtype), async)};
+  }
+  return finish_by_unpacking(
+      shard, plan.output_shape, layout, slots, in_place, staging, std::move(works), async);
+}
+
+at::Tensor execute(
+    const Group& group, const at::Tensor& input, const ReduceScatter::Plan& plan, bool async) {
+  using Op = c10d::ReduceOp;
+  constexpr Op::RedOpType kOps[] = {Op::SUM, Op::AVG, Op::PRODUCT, Op::MIN, Op::MAX};
+  const Op op = kOps[static_cast<int>(plan.reduction)];
+  const at::ScalarType dtype = c10::toRealValueType(input.scalar_type());
+  const Layout& layout = plan.layout;
+  const Slots slots = slots_for(group, layout, input.device());
+
+  at::Tensor staging = input;
+  if (slots.is_tight() || !slots_are_in_place(layout, slots) ||
+      !can_send_as_is(input, slots.total_bytes(layout))) {
+    staging = allocate_bytes(input, slots.total_bytes(layout));
+    copy_rows(Direction::kPack, layout, slots, input.contiguous(), staging);
+  }
+
+  if (!slots.is_tight()) {
+    const at::Tensor slot = allocate_bytes(input, slots.stride_bytes);
+    Work work =
+        group.reduce_scatter(flatten_as(slot, dtype), flatten_as(staging, dtype), op, async);
+    return finish(reinterpret(slot, input.scalar_type(), plan.output_shape), {work}, async);
+  }
+  auto pieces = split_bytes(staging, layout, slots);
+  for (at::Tensor& piece : pieces) {
+    piece = flatten_as(piece, dtype);
+  }
+  Works works = reduce_pieces(group, pieces, op, async);
+  return finish_with_copy(
+      input, plan.output_shape, pieces[group.member.rank], std::move(works), async,
+      [](auto& from, auto& to) { flatten_as(to, from.scalar_type()).copy_(from); });
+}
+
+// The pieces of an all-to-all's input, end to end, after one pass over it at most.
+at::Tensor pack_pieces(const at::Tensor& input, const AllToAll::Plan& plan) {
+  const Layout& layout = plan.send;
+  if (layout.is_concatenation()) {
+    return flatten_as(input.contiguous(), at::kByte);
+  }
+  const at::Tensor staging = allocate_bytes(input, layout.full_bytes());
+  if (input.is_contiguous()) {
+    copy_rows(Direction::kPack, layout, Slots::exact(), input, staging);
+    return staging;
+  }
+  int rank = 0;
+  for (const at::Tensor& slot : split_bytes(staging, layout, Slots::exact())) {
+    fill_slot(
+        slot, input.narrow(plan.scatter_dim, layout.first_row(rank), layout.shard_rows(rank)));
+    ++rank;
+  }
+  return staging;
+}
+
+std::vector<int64_t> piece_bytes(const Layout& layout) {
+  std::vector<int64_t> counts(layout.num_ranks);
+  for (int rank = 0; rank < layout.num_ranks; ++rank) {
+    counts[rank] = layout.shard_bytes(rank);
+  }
+  return counts;
+}
+
+at::Tensor execute(
+    const Group& group, const at::Tensor& input, const AllToAll::Plan& plan, bool async) {
+  const at::Tensor staging = allocate_bytes(input, plan.receive.full_bytes());
+  Works works = {group.all_to_all(
+      staging, pack_pieces(input, plan), piece_bytes(plan.receive), piece_bytes(plan.send), async)};
+  return finish_by_unpacking(
+      input, plan.output_shape, plan.receive, Slots::exact(), plan.receive.is_concatenation(),
+      staging, std::move(works), async);
+}
+
+class Staged final : public Transport {
+ public:
+  explicit Staged(const Group& group) : group_(group) {}
+
+  at::Tensor run(const AllGather& call, bool async) const override {
+    return check_and_execute(call, async);
+  }
+  at::Tensor run(const ReduceScatter& call, bool async) const override {
+    return check_and_execute(call, async);
+  }
+  at::Tensor run(const AllToAll& call, bool async) const override {
+    return check_and_execute(call, async);
+  }
+  bool defers() const override {
+    return true;
+  }
+
+ private:
+  template <Call T>
+  at::Tensor check_and_execute(const T& call, bool async) const {
+    RECORD_FUNCTION("fused_gather::staged", c10::ArrayRef<const c10::IValue>());
+    const at::Device device = call.input.device();
+    compare_check_setting(group_, device.type());
+    // The fake backend moves no data, so it would only ever report a mismatch.
+    if (!check_setting() || group_.is_fake(device.type())) {
+      return execute(group_, call.input, call.plan(group_.member), async);
+    }
+    // One small exchange, and a second one if that shows a mismatch.
+    const Proposal proposal(call, group_.member);
+    const std::vector<Claim> claims = group_.exchange(proposal.claim(), device);
+    if (!claims_fit(group_.member.num_ranks, [&](int rank) { return claims[rank]; })) {
+      raise_mismatch(group_.name, group_.exchange(proposal.report(), device));
+    }
+    return execute(group_, call.input, proposal.plan(), async);
+  }
+
+  const Group& group_;
+};
+
+} // namespace
+
+std::unique_ptr<Transport> make_transport(const Group& group) {
+  return std::make_unique<Staged>(group);
+}
+
+} // namespace fused_gather::staged

@@ -1,1 +1,0 @@
-"""The DTensor switch, and every use of the private names of DTensor and Dynamo."""

@@ -1,0 +1,26 @@
+"""How torch treats our ops. table.py lists them, and each module beside it reads that list."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from fused_gather._native import native
+from fused_gather._ops import batching, derivatives, fakes, lowering, observers
+from fused_gather._ops.row import ops
+from fused_gather._ops.table import ROWS
+from fused_gather._torch import deferred, groups
+
+__all__ = ["ops", "run"]
+
+native.set_hooks(derivatives.attach, groups.watch)
+for _row in ROWS.values():
+    for _module in (fakes, batching, lowering, observers):
+        _module.register(_row)
+
+
+def run(op: Any, arguments: Sequence[Any], async_op: bool, group_name: str) -> Tensor:
+    """Calls an op whose last arguments are `async_op` and `group_name`."""
+    if async_op and deferred.is_possible(arguments[0]):
+        return deferred.wrap(op(*arguments, True, group_name))
+    return op(*arguments, False, group_name)

@@ -1,0 +1,43 @@
+"""Each op's result without its data. A fake is also the first that a compiler sees of an op."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fused_gather import _groups
+from fused_gather._arguments import check_dim
+from fused_gather._native import native
+from fused_gather._ops.row import Call, Row
+from fused_gather._torch import cache_key, compiler, names
+
+
+def register(row: Row) -> None:
+    def fake(*values: Any) -> Tensor:
+        call = Call(row, values)
+        for name in row.dims:
+            check_dim(call.input, getattr(call, name))
+        if not call.input.is_meta and compiler.is_compiling():
+            _prepare_to_compile(call)
+        return row.fake(call)
+
+    torch.library.register_fake(row.op.name(), fake)
+
+
+def _prepare_to_compile(call: Call) -> None:
+    """Runs before the compiler reads its caches or its lowerings."""
+    compiler.apply_patches()
+    if call.row.is_started:
+        compiler.register_collective(call.row.op)
+    if call.row.started is None:
+        return
+    # Without these the op would stay opaque, and could be dropped or reordered.
+    names.require(names.FunctionalTensorMode, names.FunctionalTensor, names.FakeTensor)
+    try:
+        num_ranks = _groups.size_of(call.group_name)
+    except ValueError:
+        return  # Shapes can be traced without a group; a graph cannot be lowered without one.
+    cache_key.include_group(call.group_name, num_ranks)
+    device = call.input.device
+    if native.is_plain_collective(device, call.input.dtype) and not torch.compiler.is_exporting():
+        native.compare_settings(call.group_name, device)

@@ -1,0 +1,34 @@
+"""The pieces that a collective is lowered to."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fused_gather._native import native
+from fused_gather._ops.row import Call
+from fused_gather._torch import names, passes
+
+
+def can_use_torch(call: Call) -> bool:
+    return not call.sizes and native.is_plain_collective(call.input.device, call.input.dtype)
+
+
+def start_and_wait(call: Call, op: Any, tensor: Tensor, *arguments: Any) -> Tensor:
+    pending = op(passes.hide_constant(tensor), *arguments)
+    passes.protect_latest(op, source=call.input)
+    return names.c10d.wait_tensor.default(pending)
+
+
+def prefix(flat: Tensor, shape: Sequence[int]) -> Tensor:
+    """The first elements of a flat tensor, in a shape."""
+    if any(names.guard_or_false(length == 0) for length in shape):
+        return flat.new_empty(shape)  # Inductor cannot order the strides of an empty view
+    numel = math.prod(shape)
+    if not names.statically_known_true(numel == flat.numel()):
+        names.check(numel <= flat.numel())
+        # Python's slicing would guard on whether anything is cut.
+        flat = torch.ops.aten.slice.Tensor(flat, 0, 0, numel)
+    return flat.view(shape)

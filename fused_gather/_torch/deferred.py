@@ -1,0 +1,38 @@
+"""Results of asynchronous calls, which wait on first use."""
+
+import copyreg
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from fused_gather._torch import names
+
+
+def is_possible(tensor: Tensor) -> bool:
+    """A compiler places the wait itself. Torch's wrapper would lose a tangent, and cannot hold the
+    tensors of torch.func."""
+    return not (
+        torch.compiler.is_compiling()
+        or names.are_transforms_active()
+        or forward_ad.unpack_dual(tensor).tangent is not None
+    )
+
+
+def wrap(pending: Tensor) -> Tensor:
+    _wait_before_pickling()
+    return names.wrap_or_wait(pending)
+
+
+@functools.cache
+def _wait_before_pickling() -> None:
+    """Torch pickles the wrapped memory as it is, and ours is filled only by the wait."""
+
+    def reduce(tensor: Any) -> Any:
+        tensor.trigger_wait()
+        return tensor.__reduce_ex__(2)
+
+    names.require(names.AsyncCollectiveTensor)
+    copyreg.pickle(names.AsyncCollectiveTensor, reduce)

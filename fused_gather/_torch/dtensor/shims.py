@@ -1,0 +1,73 @@
+"""What only some versions of torch need."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fused_gather._torch import TORCH_VERSION, names
+from fused_gather._torch.patch import Patch
+
+NAMES = [names.InputDim] if TORCH_VERSION >= (2, 12) else []
+
+
+def _keep_first_source(original: Callable[..., None], obj: Any, tracer: Any, proxy: Any) -> None:
+    """When a derived size simplifies to a plain symbol, the tracer makes it that symbol's source.
+    It is then computed from itself, and tracing ends in RecursionError. On 2.11 it takes a
+    batch of 1, where `batch * s` is `s`."""
+    symbol = obj.node.expr if isinstance(obj, torch.SymInt) else None
+    first = None if symbol is None else tracer.sympy_expr_tracker.get(symbol)
+    original(obj, tracer, proxy)
+    if first is not None:
+        tracer.sympy_expr_tracker[symbol] = first
+
+
+_SIZE_RECURSION = Patch(
+    "torch.fx.experimental.proxy_tensor", "set_proxy_slot", "obj, tracer, proxy", _keep_first_source
+)
+
+
+def _input_dims(spec: Any) -> set[int]:
+    if isinstance(spec, names.InputDim):
+        return {spec.input_dim}
+    return {dim for inner in spec.inputs() for dim in _input_dims(inner)}
+
+
+def _split_without_guard(original: Callable[..., Any], propagator: Any, split: Any) -> Any:
+    """A view that splits a dim asks whether the first part divides by the mesh size, even where
+    nothing shards that dim and the answer goes unused. A linear layer makes such a view."""
+    size = split.group_shape[split.split_id]
+    sharded = {getattr(placement, "dim", None) for placement in propagator.input_src_placements}
+    if not isinstance(size, torch.SymInt) or sharded & _input_dims(split):
+        return original(propagator, split)
+    with size.node.shape_env.suppress_guards():
+        return original(propagator, split)
+
+
+_SPLIT_GUARD = Patch(
+    "torch.distributed.tensor._ops._view_ops:_ViewShardingPropagator",
+    "_analyze_split",
+    "self, cmd",
+    _split_without_guard,
+)
+
+
+def needed() -> list[Patch]:
+    shims = [
+        (_SIZE_RECURSION, TORCH_VERSION < (2, 16)),
+        (_SPLIT_GUARD, TORCH_VERSION >= (2, 12)),
+    ]
+    return [patch for patch, is_needed in shims if is_needed]
+
+
+# The setting has lived in each of these.
+_ONE_RANK_CONFIGS = [
+    config
+    for config in map(names.find, ["torch.compiler.config", "torch.distributed.config"])
+    if names.exists(config) and hasattr(config, "compile_on_one_rank")
+]
+
+
+def compiles_on_one_rank() -> bool:
+    """In this mode graphs must not name a rank or a group, and our ops do."""
+    return bool(_ONE_RANK_CONFIGS) and _ONE_RANK_CONFIGS[0].compile_on_one_rank

@@ -1,0 +1,87 @@
+"""Torch's private names. One that has moved fails where it is used, and not at import."""
+
+import pkgutil
+from typing import Any, NoReturn
+
+from fused_gather._torch import unsupported
+
+
+class Missing:
+    """Stands for a name that this torch lacks. Any use of it raises."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise unsupported(self._path.replace(":", "."), "is missing")
+
+    def __getattr__(self, name: str) -> NoReturn:
+        self()
+
+    def __instancecheck__(self, instance: Any) -> NoReturn:
+        self()
+
+
+def find(path: str) -> Any:
+    """Takes "module" or "module:attribute"."""
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError):
+        return Missing(path)
+
+
+def exists(name: Any) -> bool:
+    return type(name) is not Missing
+
+
+def require(*names: Any) -> None:
+    """For names whose use would not raise, such as a class in a comparison."""
+    for name in names:
+        if not exists(name):
+            name()
+
+
+# Tracing
+check = find("torch:_check")
+check_value = find("torch:_check_value")
+guard_or_false = find("torch.fx.experimental.symbolic_shapes:guard_or_false")
+statically_known_true = find("torch.fx.experimental.symbolic_shapes:statically_known_true")
+is_concrete_int = find("torch.fx.experimental.symbolic_shapes:is_concrete_int")
+get_proxy_mode = find("torch.fx.experimental.proxy_tensor:get_proxy_mode")
+FakeTensor = find("torch._subclasses.fake_tensor:FakeTensor")
+FunctionalTensor = find("torch._subclasses.functional_tensor:FunctionalTensor")
+FunctionalTensorMode = find("torch._subclasses.functional_tensor:FunctionalTensorMode")
+TracingContext = find("torch._guards:TracingContext")
+lookup_backend = find("torch._dynamo:lookup_backend")
+functorch_config = find("torch._functorch.config")
+inductor_config = find("torch._inductor.config")
+
+# Collectives
+c10d = find("torch:ops._c10d_functional")
+view_chunk_cat = find("torch._utils:_maybe_view_chunk_cat")
+AsyncCollectiveTensor = find("torch.distributed._functional_collectives:AsyncCollectiveTensor")
+wrap_or_wait = find("torch.distributed._functional_collectives:_maybe_wrap_tensor")
+are_we_tracing = find("torch.distributed._functional_collectives:_are_we_tracing")
+resolve_process_group = find("torch.distributed.distributed_c10d:_resolve_process_group")
+registered_group_name = find("torch.distributed.distributed_c10d:_get_process_group_name")
+
+# Derivatives
+SingleLevelFunction = find("torch.autograd.function:_SingleLevelFunction")
+allow_single_level_function = find("torch._functorch.utils:enable_single_level_autograd_function")
+are_transforms_active = find("torch._C:_are_functorch_transforms_active")
+
+# Observers
+CachingMode = find("torch.utils.checkpoint:_CachingTorchDispatchMode")
+CachedMode = find("torch.utils.checkpoint:_CachedTorchDispatchMode")
+disable_current_modes = find("torch.utils._python_dispatch:_disable_current_modes")
+# Public, but its package cannot be imported without numpy.
+CommDebugMode = find("torch.distributed.tensor.debug:CommDebugMode")
+
+# DTensor
+StridedShard = find("torch.distributed.tensor.placement_types:_StridedShard")
+local_tensor_mode = find("torch.distributed._local_tensor:local_tensor_mode")
+InputDim = find("torch.distributed.tensor._ops._view_ops:InputDim")
+
+
+def argument_names(op: Any) -> tuple[str, ...]:
+    return tuple(argument.name for argument in op._schema.arguments)

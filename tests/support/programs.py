@@ -1,0 +1,31 @@
+"""Runs other programs."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def torchrun(num_ranks):
+    options = "--standalone", f"--nproc-per-node={num_ranks}", "--local-addr=127.0.0.1"
+    return [sys.executable, "-m", "torch.distributed.run", *options]
+
+
+def output_of(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def build_and_run(folder, sanitizers, *sources):
+    program = folder / "program"
+    flags = f"-std=c++20 -O1 -g -Wall -Wextra -Werror -pthread -Icsrc -fsanitize={sanitizers}"
+    compiler = os.environ.get("CXX", "c++")
+    output_of(
+        compiler, *flags.split(), "-fno-sanitize-recover=all", *sources, "-o", program, cwd=ROOT
+    )
+    # Older sanitizer runtimes crash at random under a newer kernel's address randomisation.
+    can_fix_addresses = subprocess.run(["setarch", "-R", "true"]).returncode == 0
+    return output_of(*(["setarch", "-R"] if can_fix_addresses else []), program)

@@ -1,0 +1,109 @@
+"""Real rank processes that run test functions, and stay up between them."""
+
+import contextlib
+import datetime
+import multiprocessing
+import multiprocessing.connection
+import os
+import tempfile
+import time
+import traceback
+
+import torch
+import torch._inductor.config
+import torch.distributed as dist
+
+import fused_gather
+
+# CPU ranks fork from a server that has imported all this once. CUDA does not survive a fork.
+multiprocessing.set_forkserver_preload(["fused_gather", "pytest", "torch._inductor.compile_fx"])
+TIMEOUT_SECONDS = 600
+
+
+def _share_one_gpu(rank):
+    """NCCL refuses two ranks on one GPU, unless it takes them for separate hosts."""
+    os.environ.update(
+        NCCL_HOSTID=f"rank-{rank}", NCCL_NET="Socket", NCCL_IB_DISABLE="1", NCCL_MNNVL_ENABLE="0"
+    )
+
+
+def _serve(pipe, rank, num_ranks, device, folder):
+    if device == "cuda":
+        if torch.cuda.device_count() < num_ranks:
+            _share_one_gpu(rank)
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+    dist.init_process_group(
+        "nccl" if device == "cuda" else "gloo",
+        f"file://{folder}/store",
+        datetime.timedelta(seconds=TIMEOUT_SECONDS),
+        num_ranks,
+        rank,
+    )
+    # Scalar C++ compiles a third faster. Tests that need the default use vectorized().
+    torch._inductor.config.cpp.simdlen = 1
+    with contextlib.suppress(EOFError):
+        while True:
+            function, kwargs, environment = pipe.recv()
+            before = dict(os.environ)
+            os.environ.update(environment)
+            torch.manual_seed(0)
+            try:
+                pipe.send((True, function(**kwargs)))
+            except BaseException:
+                pipe.send((False, traceback.format_exc()))
+            os.environ.clear()
+            os.environ.update(before)
+            fused_gather.disable()
+            torch.compiler.reset()
+
+
+class Ranks:
+    def __init__(self, num_ranks, device="cpu"):
+        self._folder = tempfile.TemporaryDirectory()
+        context = multiprocessing.get_context("spawn" if device == "cuda" else "forkserver")
+        self._pipes, self.processes = [], []
+        for rank in range(num_ranks):
+            ours, theirs = context.Pipe()
+            arguments = (theirs, rank, num_ranks, device, self._folder.name)
+            self.processes.append(context.Process(target=_serve, args=arguments))
+            self.processes[-1].start()
+            theirs.close()
+            self._pipes.append(ours)
+
+    def run(self, function, kwargs=None, environment=None, dying=()):
+        """Each rank's result. Fails if any rank raises or hangs, or dies unless it is `dying`."""
+        for pipe, process in zip(self._pipes, self.processes, strict=True):
+            if process.is_alive():
+                pipe.send((function, kwargs or {}, environment or {}))
+        results, failures = {}, {}
+        waiting = {pipe: rank for rank, pipe in enumerate(self._pipes) if rank not in dying}
+        deadline = time.monotonic() + TIMEOUT_SECONDS
+        while ready := waiting and multiprocessing.connection.wait(
+            waiting, max(0, deadline - time.monotonic())
+        ):
+            for pipe in ready:
+                rank = waiting.pop(pipe)
+                try:
+                    succeeded, value = pipe.recv()
+                except (EOFError, ConnectionError):
+                    self.processes[rank].join(5)
+                    succeeded, value = False, f"died with exit code {self.processes[rank].exitcode}"
+                (results if succeeded else failures)[rank] = value
+                if not succeeded:  # its peers may now wait for ever
+                    deadline = min(deadline, time.monotonic() + 3)
+        failures |= dict.fromkeys(waiting.values(), "did not finish")
+        if failures:
+            raise AssertionError("".join(f"\nrank {rank}: {why}" for rank, why in failures.items()))
+        return [results.get(rank) for rank in range(len(self._pipes))]
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+        self._folder.cleanup()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
