@@ -4,7 +4,6 @@ torchrun --standalone --nproc-per-node 2 -m examples.train
 """
 
 import argparse
-import os
 import random
 import time
 
@@ -13,17 +12,16 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 import fused_gather
-from examples import llama
+from examples import llama, ranks
 
 
-def main() -> None:
+def main(device: str) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--backend", default="inductor", help="for torch.compile")
     args = parser.parse_args()
 
-    device = "cuda" if torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]) else "cpu"
-    mesh = init_device_mesh(device, (int(os.environ["WORLD_SIZE"]),))
+    mesh = init_device_mesh(device, (dist.get_world_size(),))
     fused_gather.enable()
 
     # The ranks of one tensor-parallel group work on the same batch.
@@ -42,12 +40,9 @@ def main() -> None:
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        if dist.get_rank() == 0:
-            value, seconds = loss.item(), time.perf_counter() - start
-            print(f"step {step:2}  length {length:3}  loss {value:.3f}  {seconds:6.2f} s")
-    dist.barrier()  # gloo can abort if Python exits while it still holds a tensor
-    dist.destroy_process_group()
+        value, seconds = loss.item(), time.perf_counter() - start
+        ranks.say(f"step {step:2}  length {length:3}  loss {value:.3f}  {seconds:6.2f} s")
 
 
 if __name__ == "__main__":
-    main()
+    ranks.run(main)

@@ -71,7 +71,7 @@ def find_nvcc() -> str | None:
         f"{folder}/cu{major}/bin/nvcc"
         for folder in (wheels and wheels.submodule_search_locations) or []
     ]
-    for candidate in [*candidates, "nvcc", "/usr/local/cuda/bin/nvcc", *from_wheels]:
+    for candidate in [*candidates, "nvcc", *from_wheels, "/usr/local/cuda/bin/nvcc"]:
         if nvcc := candidate and shutil.which(candidate):
             version = subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout
             release = re.search(r"release (\d+)\.", version)

@@ -132,6 +132,7 @@ def test_ranks_that_disagree_all_raise_the_same_error(world):
         (lambda: gather_unpad(x[:1], 0, 5), "float32[1, 2] along dim 0 to size 5"),
         (lambda: gather_unpad(x.int(), 0, 6), "int32[2, 2]"),
         (lambda: gather_unpad(x, 1, 6), "along dim 1"),
+        (lambda: gather_unpad(x, 0, 6, grad="slice"), "grad='slice'"),
         (lambda: gather_unpad(x, 5, 6), "dim 5 is out of range"),
         (lambda: gather_unpad(x[:, :1], 0, 6), "float32[2, 1]"),
         (lambda: gather_unpad(x[..., None], 0, 6), "float32[2, 2, 1]"),

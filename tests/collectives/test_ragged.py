@@ -1,5 +1,6 @@
 """Collectives with any length per rank."""
 
+import functools
 import itertools
 import random
 
@@ -9,6 +10,8 @@ from torch.testing import assert_close
 
 from fused_gather import gather_ragged, reduce_scatter_ragged
 from tests.support.compiling import Recorder, calls, one_graph_after
+from tests.support.errors import assert_group_works, assert_says, common_error
+from tests.support.transports import allocated_bytes
 from tests.support.world import assert_same_bytes, on_ranks, terms
 
 
@@ -60,12 +63,7 @@ def test_skew_does_not_multiply_memory(world):
     for sizes, outputs in [([0, 0, 4096, 0], 1), ([10, 0, 4000, 86], 2)]:
         shard = full.split(sizes, 1)[world.rank].contiguous()
         gather_ragged(shard, 1, sizes)
-        with torch.profiler.profile(profile_memory=True) as profile:
-            gather_ragged(shard, 1, sizes)
-        allocated = sum(
-            max(event.self_cpu_memory_usage, event.self_device_memory_usage, 0)
-            for event in profile.events()
-        )
+        allocated = allocated_bytes(functools.partial(gather_ragged, shard, 1, sizes))
         assert full.nbytes <= allocated < (outputs + 0.01) * full.nbytes, allocated
 
 
@@ -109,3 +107,18 @@ def test_exchanged_sizes_are_unbacked_under_compile(world):
             result = compiled(shard)
         assert_close(result, full * 2)
         assert_close(torch.autograd.grad(result, shard, full)[0], shard * 4)
+
+
+@pytest.mark.core
+@on_ranks(2)
+def test_the_size_exchange_compares_all_but_the_length(world):
+    x = world.data(2, 3)
+    for calls_, expected in [
+        ([(torch.tensor([1, 2]), "sum"), (torch.tensor([]), "sum")], ["int64[2]", "float32[0]"]),
+        ([(x, "sum"), (world.data(2, 4), "sum")], ["float32[2, 3]", "float32[2, 4]"]),
+        ([(x, "sum"), (x, "slice")], ["rank 1: gather", "grad='slice'"]),
+    ]:
+        shard, grad = calls_[world.rank]
+        message = common_error(gather_ragged, shard.to(world.device), 0, grad=grad)
+        assert_says(message, *expected, "Only the length along dim may differ")
+        assert_group_works(world)

@@ -1,7 +1,6 @@
 """pip installs, used outside the checkout beside the torch that runs these tests."""
 
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -12,8 +11,9 @@ import pytest
 import torch
 
 from fused_gather._native import load
-from tests.support.programs import ROOT, output_of
+from tests.support.programs import commit_a_copy, output_of
 
+pytestmark = pytest.mark.slow
 USE = """
 import torch, torch.distributed as dist, fused_gather
 assert "site" in fused_gather.__file__
@@ -24,11 +24,7 @@ print(fused_gather.gather_unpad(torch.arange(3), 0, 3).tolist())
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("source")
-    shutil.copytree(
-        ROOT, folder, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"), dirs_exist_ok=True
-    )
-    return folder
+    return commit_a_copy(tmp_path_factory.mktemp("source") / "checkout")
 
 
 @pytest.fixture(scope="module")
@@ -95,12 +91,7 @@ def test_a_wheel_builds_on_first_import(distributions, tmp_path):
 
 @pytest.mark.parametrize("kind", ["sdist", "git"])
 def test_an_sdist_and_a_git_url_ship_the_same_sources(kind, source, distributions, tmp_path):
-    requirement = distributions[".gz"]
-    if kind == "git":
-        identity = "-c", "user.name=test", "-c", "user.email=test@example.com"
-        for command in (["init"], ["add", "."], [*identity, "commit", "-m", "test"]):
-            output_of("git", *command, cwd=source)
-        requirement = f"git+file://{source}"
+    requirement = f"git+file://{source}" if kind == "git" else distributions[".gz"]
     installed = Installation(tmp_path, requirement)
     # The cache is keyed on the sources, so it serves this copy only if that is whole.
     cache = str(load.path.parents[2])

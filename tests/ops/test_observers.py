@@ -12,12 +12,13 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import fused_gather
-from fused_gather import gather_ragged, gather_unpad, reduce_scatter_unpad
+from fused_gather import all_to_all_unpad, gather_ragged, gather_unpad, reduce_scatter_unpad
 from tests.support.compiling import Recorder, calls
 from tests.support.transports import profiled_names
 from tests.support.world import on_ranks
 
 ALL_GATHER = torch.ops.c10d_functional.all_gather_into_tensor
+ALL_TO_ALL = torch.ops.c10d_functional.all_to_all_single
 REDUCE_SCATTER = torch.ops.c10d_functional.reduce_scatter_tensor
 
 
@@ -36,6 +37,8 @@ def test_comm_debug_mode_counts_each_collective_once(world):
         (lambda: gather_unpad(shard, 1, 7, grad="slice").sum().backward(), {ALL_GATHER: 1}),
         (lambda: gather_ragged(shard, 1, [4, 3]), {ALL_GATHER: 1}),
         (lambda: reduce_scatter_unpad(full, 1), {REDUCE_SCATTER: 1}),
+        (lambda: all_to_all_unpad(shard, 1, 7, 0).sum().backward(), {ALL_TO_ALL: 2}),
+        (lambda: sharded.redistribute(placements=[Shard(0)]), {ALL_TO_ALL: 1}),
         (sharded.full_tensor, {ALL_GATHER: 1}),
         (lambda: partial.redistribute(placements=[Shard(1)]), {REDUCE_SCATTER: 1}),
     ]:
@@ -125,3 +128,15 @@ def test_compiled_checkpointing_does_what_it_does_with_torchs_gather(world, styl
         )
         ours = gathers_in_backward(world, lambda x: gather_unpad(x, 0, 7, name), 7, options)
     assert ours == theirs, (ours, theirs)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@on_ranks(2)
+def test_a_policy_that_saves_torchs_all_to_all_saves_ours(world, compiled):
+    shard = world.shard(world.data(7, 4), 0).clone().requires_grad_()
+    for op, runs in [(torch.ops._c10d_functional.all_to_all_single, 1), (torch.ops.aten.mm, 2)]:
+        model = model_with(lambda x: all_to_all_unpad(x, 0, 7, 1), {"context_fn": saving(op.default)})
+        torch.compiler.reset()
+        run = torch.compile(model, backend=Recorder(), fullgraph=True) if compiled else model
+        names = profiled_names(run(shard, world.data(2, 3)).sum().backward)
+        assert names.count("fused_gather::direct") + names.count("fused_gather::staged") == runs

@@ -1,6 +1,7 @@
 """DTensor under enable(): every redistribution, and what must keep working beside them."""
 
 import copy
+import functools
 import itertools
 
 import pytest
@@ -22,7 +23,8 @@ from torch.testing._internal.two_tensor import TwoTensor
 import fused_gather
 from examples import llama
 from tests.support.models import assert_same_gradients
-from tests.support.world import assert_same_bytes, on_ranks, placed
+from tests.support.transports import profiled_names
+from tests.support.world import assert_same_bytes, on_ranks, placed, terms
 
 
 def check_redistribution(world, full, source, target):
@@ -42,10 +44,18 @@ def test_every_redistribution(world):
     for shape in [(7, 5, 2), (6, 3, 9), (1, 4, 10)]:
         for source, target in itertools.product([*targets, Partial()], targets):
             check_redistribution(world, world.data(*shape), [source], [target])
-    full = world.data(7, 5)
-    for op in ("avg", "min", "max"):
-        moved = placed(world, full, Partial(op)).redistribute(placements=[Shard(0)])
-        assert_close(moved.to_local(), world.shard(full, 0))
+    for source, target, op in [
+        (Shard(0), Replicate(), "_all_gather"),
+        (Partial(), Shard(1), "_reduce_scatter"),
+        (Shard(0), Shard(1), "_all_to_all"),
+    ]:
+        x = placed(world, world.data(7, 5), source)
+        names = profiled_names(functools.partial(x.redistribute, placements=[target]))
+        assert f"fused_gather::{op}" in names, names
+    inputs = torch.stack(terms(world, 7, 5))
+    for op, reduced in [("avg", inputs.mean(0)), ("min", inputs.amin(0)), ("max", inputs.amax(0))]:
+        partial = DTensor.from_local(inputs[world.rank], world.mesh, [Partial(op)])
+        assert_close(partial.redistribute(placements=[Shard(0)]).to_local(), world.shard(reduced, 0))
     for dtype in (torch.bool, torch.int64, torch.complex64):
         full = world.data(7, 5, dtype=dtype)
         moved = world.distribute(full, Shard(0)).redistribute(placements=[Shard(1)])

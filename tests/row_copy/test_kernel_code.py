@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from fused_gather._native import load
-from tests.support.programs import build_and_run, output_of
+from tests.support.programs import ROOT, build_and_run, output_of
 
 
 def test_the_kernels_thread_code_under_asan_and_ubsan(tmp_path):
@@ -48,3 +48,14 @@ def test_the_machine_code_has_wide_accesses_and_no_spills_or_division():
         # Division would show as a reciprocal or a call; spills as local loads and stores.
         assert not [opcode for opcode in opcodes if re.match("MUFU|CALL|LDL|STL", opcode)]
     assert re.findall(r"STACK:(\d+)", cuobjdump("-res-usage")) == ["0"] * 14
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("micromamba"), reason="needs micromamba to install nvcc 12.0")
+def test_nvcc_12_0_compiles_the_kernels(tmp_path):
+    """It allows a kernel 4 KiB of parameters, where later ones allow 32."""
+    channel = "--override-channels", "--channel=conda-forge"
+    output_of("micromamba", "create", "-y", "-p", tmp_path / "env", *channel, "cuda-nvcc-impl=12.0")
+    flags = "-std=c++17 -arch=sm_80 -Icsrc -c csrc/row_copy/kernel.cu".split()
+    output_of(tmp_path / "env/bin/nvcc", *flags, "-o", tmp_path / "kernel.o", cwd=ROOT)
+    assert b"row_copy_kernel" in (tmp_path / "kernel.o").read_bytes()

@@ -1,6 +1,7 @@
 """Runs other programs."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +18,15 @@ def output_of(*command, **options):
     done = subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def commit_a_copy(folder):
+    """A git repository of the tree as it is now."""
+    shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
+    identity = "-c", "user.name=test", "-c", "user.email=test@example.com"
+    for command in (["init"], ["add", "."], [*identity, "commit", "-m", "test"]):
+        output_of("git", *command, cwd=folder)
+    return folder
 
 
 def build_and_run(folder, sanitizers, *sources):

@@ -42,3 +42,12 @@ def profiled_names(function):
     with torch.profiler.profile() as profile:
         function()
     return [event.name for event in profile.events()]
+
+
+def allocated_bytes(function):
+    with torch.profiler.profile(profile_memory=True) as profile:
+        function()
+    return sum(
+        max(event.self_cpu_memory_usage, event.self_device_memory_usage, 0)
+        for event in profile.events()
+    )

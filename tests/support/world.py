@@ -126,3 +126,15 @@ def placed(world, full, *placements):
 def terms(world, *shape, dtype=torch.float32):
     """Every rank's input. Small integers, so that sums are exact in any order and dtype."""
     return [(world.data(*shape, seed=rank) * 4).round().to(dtype) for rank in range(world.size)]
+
+
+def token_exchange(world, counts, shape, dim=0, dtype=torch.float32):
+    """What this rank sends and gets, and the sizes of both, if rank q sends r counts[q][r] rows."""
+
+    def piece(q, r):
+        lengths = [*shape[:dim], counts[q][r], *shape[dim + 1 :]]
+        return world.data(*lengths, dtype=dtype, seed=q * world.size + r)
+
+    sent = torch.cat([piece(world.rank, r) for r in range(world.size)], dim)
+    received = torch.cat([piece(q, world.rank) for q in range(world.size)], dim)
+    return sent, received, counts[world.rank], [row[world.rank] for row in counts]

@@ -1,0 +1,123 @@
+"""No compiler pass may merge, fold, drop or misread a collective."""
+
+import pytest
+import torch
+import torch.distributed._functional_collectives as funcol
+from torch._inductor import config
+from torch.testing import assert_close
+
+from fused_gather import all_to_all_unpad, gather_ragged, gather_unpad, reduce_scatter_unpad
+from tests.support.compiling import Recorder, calls
+from tests.support.world import on_ranks
+
+
+@pytest.mark.core
+@on_ranks(2)
+def test_lengths_that_are_equal_on_one_rank(world):
+    fulls = world.data(6), world.data(7, seed=1)
+    a, b = (full.split(4)[world.rank].clone().requires_grad_() for full in fulls)
+    compiled = torch.compile(lambda a, b: (gather_ragged(a, 0), gather_ragged(b, 0)), fullgraph=True)
+    results = compiled(a, b)
+    assert_close(results, fulls)
+    assert_close(torch.autograd.grad(results, (a, b), fulls), (2 * a, 2 * b))
+
+
+@pytest.mark.parametrize("training", [False, True])
+@on_ranks(2)
+def test_inputs_that_are_equal_on_one_rank(world, training):
+    rank = world.rank
+
+    def function(x):
+        a, b = x + 1, x + (1 + rank)
+        return gather_unpad(a, 0, 8) * gather_unpad(b, 0, 8)
+
+    full = world.data(8, 4)
+    shard = world.shard(full, 0).clone().requires_grad_(training)
+    with config.patch(freezing=not training), torch.set_grad_enabled(training):
+        result = torch.compile(function, fullgraph=True)(shard)
+    assert_close(result, (full + 1) * torch.cat([full[:4] + 1, full[4:] + 2]))
+
+
+@on_ranks(2, paths=("staged",))
+def test_stock_torch_merges_collectives_of_equal_inputs(world):
+    def function(x):
+        a, b = (funcol.all_gather_tensor(x + 1, 0, world.name) for _ in range(2))
+        return a * b
+
+    recorder = Recorder()
+    torch.compile(function, backend=recorder)(world.data(4).requires_grad_())
+    assert len(calls(recorder.forward[0], "all_gather")) == 1
+
+
+@pytest.mark.core
+@on_ranks(2)
+def test_a_constant_on_one_rank(world):
+    values, device = [[1.0], [2.0, 3.0]][world.rank], world.device
+
+    def function():
+        x = torch.tensor(values, device=device)
+        return gather_ragged(x, 0, [1, 2]), gather_ragged(x, 0), gather_unpad(x[:1], 0, 2)
+
+    results = torch.compile(function, fullgraph=True)()
+    assert [result.tolist() for result in results] == [[1, 2, 3], [1, 2, 3], [1, 2]]
+
+
+@on_ranks(2)
+def test_freezing_does_not_run_a_collective_of_weights(world):
+    """A rank that ran it once, while compiling, would then leave its eager peer waiting."""
+    full = world.data(8, 4)
+
+    class Module(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(world.shard(full, 0).clone())
+
+        def forward(self, x):
+            return gather_unpad(self.weight, 0, 8) * x
+
+    module = Module()
+    with config.patch(freezing=True), torch.no_grad():
+        run = torch.compile(module, fullgraph=True) if world.rank == 0 else module
+        for _ in range(2):
+            assert_close(run(full), full * full)
+
+
+_OVERLAP = {"aten_distributed_optimizations.enable_overlap_scheduling": True}
+_REORDER = {"reorder_for_compute_comm_overlap": True}
+OPTIONS = {
+    "bucket reduce-scatters": {"bucket_reduce_scatters_fx": "all"},
+    "bucket gathers": {"bucket_all_gathers_fx": "all"},
+    "reorder": _REORDER,
+    "reorder within memory": _REORDER
+    | {
+        "reorder_for_compute_comm_overlap_passes": [
+            "reorder_communication_preserving_peak_memory",
+            "sink_waits_iterative",
+        ]
+    },
+    "NCCL's estimates": _REORDER | {"runtime_estimations_use_nccl_lib_estimations": True},
+    "overlap": _OVERLAP,
+    "overlap, bucketed": _OVERLAP | {"aten_distributed_optimizations.collective_bucketing": True},
+    "overlap, measured": _OVERLAP
+    | {"aten_distributed_optimizations.collective_estimator": "benchmark"},
+    "simple overlap": {"aten_distributed_optimizations.enable_simple_overlap": True},
+    "deduplicate": {"dedup_reduce_scatters": True},
+    "async TP": {"_micro_pipeline_tp": True},
+    "C++ wrapper": {"cpp_wrapper": True},
+}
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("name", OPTIONS)
+@on_ranks(2, paths=("staged", "cuda"))
+def test_inductors_options_for_collectives(world, name):
+    def function(a, b):
+        x, y = reduce_scatter_unpad(a, 0), reduce_scatter_unpad(b, 0)
+        sizes = [4, 3]
+        moved = all_to_all_unpad(x, 0, 7, 1)
+        return x, y, gather_unpad(x, 0, 7), gather_unpad(y, 0, 7), gather_ragged(y, 0, sizes), moved
+
+    a, b = world.data(7, 4), world.data(7, 4, seed=1) * 100
+    results = torch.compile(function, fullgraph=True, options=OPTIONS[name])(a, b)
+    expected = world.shard(a, 0), world.shard(b, 0), a, b, b, world.shard(a, 1)
+    assert_close(results, tuple(2 * each for each in expected))
