@@ -109,8 +109,9 @@ class Contender:
 
 def _seconds_per_call(contender: Contender, calls: int, device: str) -> float:
     with contender.setting():
-        contender.run()
         dist.barrier()
+        # Ranks leave gloo's barrier far apart. A collective that is not timed lines them up.
+        contender.run()
         synchronize(device)
         if device == "cpu":
             # The median, because one call in many waits tens of milliseconds for fresh pages.

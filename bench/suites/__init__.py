@@ -1,0 +1,1 @@
+"""The cases of bench.collective. A suite takes a tensor that is the same on all ranks."""
