@@ -18,8 +18,10 @@ add_library(_C MODULE
   csrc/plan/all_gather.cpp
   csrc/plan/all_to_all.cpp
   csrc/plan/arguments.cpp
+  csrc/plan/output.cpp
   csrc/plan/reduce_scatter.cpp
   csrc/plan/staging.cpp
+  csrc/row_copy/leaves.cpp
   csrc/row_copy/reduce.cpp
   csrc/row_copy/row_copy.cpp
   csrc/transport/direct/channel.cpp

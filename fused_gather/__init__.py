@@ -1,6 +1,7 @@
 """Exact-size collectives for unevenly sharded tensors, in eager mode and under torch.compile."""
 
 from fused_gather._all_to_all import all_to_all_ragged, all_to_all_unpad
+from fused_gather._batch import gather_batch
 from fused_gather._gather import gather_ragged, gather_unpad, take_shard
 from fused_gather._reduce_scatter import reduce_scatter_ragged, reduce_scatter_unpad
 from fused_gather._switch import disable, enable, enabled, is_enabled
@@ -13,6 +14,7 @@ __all__ = [
     "disable",
     "enable",
     "enabled",
+    "gather_batch",
     "gather_ragged",
     "gather_unpad",
     "is_enabled",

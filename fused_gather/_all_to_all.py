@@ -40,7 +40,7 @@ def all_to_all_unpad(
         first and [7, 2] on the second.
     """
     _arguments.check_tensor(shard)
-    _arguments.check_length("size", size)
+    size = _arguments.as_length("size", size)
     name = _groups.name_of(group)
     if _is_one_dim(shard, gather_dim, scatter_dim):
         rows = _arguments.chunk_rows_here(size, name)

@@ -25,7 +25,26 @@ def check_tensor(tensor: Tensor) -> None:
         )
     if not isinstance(tensor, Tensor):
         raise TypeError(
-            f"expected a tensor, but got a {type(tensor).__name__}; convert it with torch.as_tensor()"
+            f"expected a tensor, but got a {type(tensor).__name__}; convert it with "
+            "torch.as_tensor(), or gather a dict or a list of tensors with gather_batch"
+        )
+
+
+def check_out(out: Tensor, tensor: Tensor) -> None:
+    check_tensor(out)
+    if torch.is_grad_enabled() and (tensor.requires_grad or out.requires_grad):
+        raise ValueError(
+            f"a call with out= has no gradient, but {'out' if out.requires_grad else 'its input'} "
+            "requires one; omit out=, or call it under torch.no_grad()"
+        )
+
+
+def check_out_is_like(out: Tensor, result: Tensor) -> None:
+    if out.shape != result.shape or out.dtype != result.dtype or out.device != result.device:
+        raise ValueError(
+            f"out is {out.dtype}{list(out.shape)} on {out.device}, but the result is "
+            f"{result.dtype}{list(result.shape)} on {result.device}; pass a buffer of exactly that "
+            "shape, dtype and device"
         )
 
 
@@ -45,10 +64,19 @@ def check_grad(grad: str) -> None:
         raise ValueError(f"grad is {grad!r}; use 'sum' or 'slice'")
 
 
-def check_length(name: str, value: int) -> None:
+def as_length(name: str, value: int) -> int:
+    """As Python's integer: a narrower one, such as numpy's, would overflow in a sum."""
+    if type(value) is not int:
+        if isinstance(value, torch.SymInt) or torch.compiler.is_compiling():
+            return value
+        try:
+            value = operator.index(value)
+        except TypeError:
+            raise TypeError(f"{name} is {value!r}; pass an integer") from None
     # The op checks the rest, but such a value cannot even reach it.
-    if not torch.compiler.is_compiling() and type(value) is int and abs(value) > _INT64_MAX:
+    if not torch.compiler.is_compiling() and abs(value) > _INT64_MAX:
         raise ValueError(f"{name} is {value}, which overflows 64 bits; pass a tensor's length")
+    return value
 
 
 def chunk_rows_here(size: int, group_name: str) -> int:
@@ -70,13 +98,14 @@ def own_entry(sizes: Sequence[int], group_name: str) -> int:
 def as_sizes(name: str, sizes: Sequence[int]) -> list[int]:
     if isinstance(sizes, Tensor):
         raise TypeError(f"{name} is a tensor; pass its tolist()")
+    if not hasattr(sizes, "__len__"):
+        raise TypeError(f"{name} is {sizes!r}; pass a list with one size for each rank")
     if len(sizes) == 0:
         raise ValueError(f"{name} is empty; pass one size for each rank")
     if torch.compiler.is_compiling():
         return list(sizes)
-    # As Python's integers: narrower ones, such as numpy's, would overflow in their sum.
-    result = [size if isinstance(size, torch.SymInt) else operator.index(size) for size in sizes]
-    check_length(f"the sum of {name}", total(result))
+    result = [size if type(size) is int else as_length(f"one of {name}", size) for size in sizes]
+    as_length(f"the sum of {name}", total(result))
     return result
 
 

@@ -1,12 +1,13 @@
 """The gathers, and their local inverse."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
 from fused_gather import _arguments, _groups
 from fused_gather._groups import Group
-from fused_gather._ops import ops, run
+from fused_gather._ops import ops, run, run_into
 
 
 def gather_unpad(
@@ -17,6 +18,7 @@ def gather_unpad(
     *,
     grad: str = "sum",
     async_op: bool = False,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Joins the ranks' `torch.chunk` pieces into a tensor exactly `size` long along `dim`.
 
@@ -28,6 +30,8 @@ def gather_unpad(
         grad: "sum" reduce-scatters the gradient. "slice" takes this rank's piece of a gradient that
             is already the same on every rank.
         async_op: Whether to return at once, with a result that waits on first use.
+        out: A buffer for the result, of exactly its shape, dtype and device. It may hold `shard` at
+            this rank's rows. The call then has no gradient.
 
     Returns:
         A new, contiguous tensor: `shard`'s shape, with `size` along `dim`.
@@ -37,11 +41,11 @@ def gather_unpad(
     """
     _arguments.check_tensor(shard)
     _arguments.check_grad(grad)
-    _arguments.check_length("size", size)
+    size = _arguments.as_length("size", size)
     name = _groups.name_of(group)
-    if grad == "sum" and not async_op:
+    if grad == "sum" and not async_op and out is None:
         return ops.gather_unpad.default(shard, dim, size, name)
-    return run(ops._all_gather.default, (shard, dim, size, [], grad), async_op, name)
+    return _gather((shard, dim, size, [], grad), out, async_op, name)
 
 
 def gather_ragged(
@@ -51,7 +55,10 @@ def gather_ragged(
     group: Group = None,
     *,
     grad: str = "sum",
-) -> Tensor:
+    async_op: bool = False,
+    out: Tensor | None = None,
+    return_sizes: bool = False,
+) -> Any:
     """Joins shards of any length along `dim`, in rank order.
 
     Args:
@@ -60,6 +67,9 @@ def gather_ragged(
         sizes: Every rank's length along `dim`. Without them the ranks exchange them first.
         group: As for `gather_unpad`.
         grad: As for `gather_unpad`.
+        async_op: Whether to return once the sizes are known, with a result that waits on first use.
+        out: As for `gather_unpad`.
+        return_sizes: Whether to return `(result, sizes)`.
 
     Returns:
         A new, contiguous tensor: `shard`'s shape, with the sum of the sizes along `dim`.
@@ -74,7 +84,15 @@ def gather_ragged(
         lengths = ops._all_gather_lengths.default(shard.detach(), dim, grad, name)
         sizes = _arguments.received_sizes(lengths, shard.size(dim), name)
     sizes = _arguments.as_sizes("sizes", sizes)
-    return ops._all_gather.default(shard, dim, _arguments.total(sizes), sizes, grad, False, name)
+    result = _gather((shard, dim, _arguments.total(sizes), sizes, grad), out, async_op, name)
+    return (result, sizes) if return_sizes else result
+
+
+def _gather(arguments: Sequence[Any], out: Tensor | None, async_op: bool, name: str) -> Tensor:
+    op = ops._all_gather.default
+    if out is None:
+        return run(op, arguments, async_op, name)
+    return run_into(out, op, ops._all_gather_into.default, arguments, async_op, name)
 
 
 def take_shard(tensor: Tensor, dim: int, group: Group = None) -> Tensor:

@@ -1,5 +1,7 @@
 """Turns every way of naming a group into its name, in code that Dynamo can trace."""
 
+import functools
+
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
@@ -59,3 +61,16 @@ def place_in(name: str) -> tuple[int, int]:
 
 def size_of(name: str) -> int:
     return place_in(name)[1]
+
+
+def guard_place(name: str, place: tuple[int, int]) -> None:
+    """A group can be made again, under the same name, with other ranks."""
+    reason = f"this is rank {place[0]} of {place[1]} in group {name!r}"
+    groups.recompile_unless(functools.partial(_is_place, name, place), reason)
+
+
+def _is_place(name: str, place: tuple[int, int]) -> bool:
+    try:
+        return native.member_of(name) == place
+    except ValueError:
+        return False

@@ -82,6 +82,40 @@ at::Tensor gather_unpad(
   return run<Form::kPlain>(AllGather{shard, dim, size}, /*async_op=*/false, group_name);
 }
 
+// A strided `out` is filled from a temporary, and so cannot be left to a wait.
+template <Call T>
+const at::Tensor& run_into(const T& call, bool async_op, std::string_view group_name) {
+  const at::Tensor& out = *call.out;
+  out.unsafeGetTensorImpl()->bump_version();
+  const bool is_dense = out.layout() == at::kStrided && out.is_contiguous();
+  const at::Tensor result = run<Form::kPlain>(call, async_op && is_dense, group_name);
+  return is_dense ? out : out.copy_(result);
+}
+
+at::Tensor all_gather_into(
+    const at::Tensor& shard,
+    int64_t dim,
+    int64_t size,
+    at::IntArrayRef sizes,
+    std::string_view grad,
+    const at::Tensor& out,
+    bool async_op,
+    std::string_view group_name) {
+  return run_into(AllGather{shard, dim, size, sizes, grad, &out}, async_op, group_name);
+}
+
+at::Tensor reduce_scatter_into(
+    const at::Tensor& tensor,
+    int64_t dim,
+    int64_t rows,
+    at::IntArrayRef sizes,
+    std::string_view op,
+    const at::Tensor& out,
+    bool async_op,
+    std::string_view group_name) {
+  return run_into(ReduceScatter{tensor, dim, rows, sizes, op, &out}, async_op, group_name);
+}
+
 // These two are the `started` overloads under the names that older saved programs use.
 at::Tensor all_gather_flat(
     const at::Tensor& shard,
@@ -143,6 +177,16 @@ TORCH_LIBRARY(fused_gather, m) {
       m, "_all_to_all_lengths",
       "Tensor tensor, int gather_dim, int scatter_dim, SymInt[] send_sizes", all_to_all_lengths,
       all_to_all_lengths);
+  define(
+      m, "_all_gather_into",
+      "Tensor shard, int dim, SymInt size, SymInt[] sizes, str grad, Tensor(a!) out, "
+      "bool async_op, str group_name",
+      all_gather_into, kCommunicates);
+  define(
+      m, "_reduce_scatter_into",
+      "Tensor tensor, int dim, SymInt rows, SymInt[] sizes, str op, Tensor(a!) out, "
+      "bool async_op, str group_name",
+      reduce_scatter_into, kCommunicates);
   define(
       m, "_all_gather_flat", "Tensor shard, int dim, SymInt size, SymInt[] sizes, str group_name",
       all_gather_flat);

@@ -21,7 +21,8 @@ void define(
     std::vector<at::Tag> tags = {}) {
   library.set_python_module("fused_gather._ops.fakes");
   tags.insert(tags.end(), {at::Tag::pt2_compliant_tag, at::Tag::flexible_layout});
-  library.def((name + "(" + arguments + ") -> Tensor").c_str(), std::as_const(tags));
+  const char* result = arguments.find("(a!)") == arguments.npos ? "Tensor" : "Tensor(a!)";
+  library.def((name + "(" + arguments + ") -> " + result).c_str(), std::as_const(tags));
   // The last is for sparse tensors and other devices, so that they get our error.
   using Key = c10::DispatchKey;
   for (const Key key : {Key::CPU, Key::CUDA, Key::CompositeExplicitAutograd}) {

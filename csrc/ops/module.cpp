@@ -4,6 +4,7 @@
 
 #include "ops/autograd.h"
 #include "plan/staging.h"
+#include "row_copy/leaves.h"
 #include "row_copy/row_copy.h"
 #include "transport/direct/connection.h"
 #include "transport/group_state.h"
@@ -97,6 +98,16 @@ PYBIND11_MODULE(_C, m) {
         return is_plain_collective(device.type(), dtype);
       }));
 
+  m.def("may_reduce_on_arrival", [](at::Device device, std::string_view op) {
+    return may_reduce_on_arrival(device.type(), op == "sum");
+  });
+  m.def("serves_only_gpus", blocking([](std::string_view name) {
+          const Group group(name);
+          return group.backend(at::kCUDA) && !group.backend(at::kCPU);
+        }));
+  m.def("pack_leaves", blocking(pack_leaves));
+  m.def("unpack_leaves", blocking(unpack_leaves));
+
   py::class_<TracedStaging>(m, "Staging", py::module_local())
       .def(
           py::init(
@@ -111,6 +122,7 @@ PYBIND11_MODULE(_C, m) {
   m.def("explain_missing_kernel", [](std::string why) {
     kernel_status().why_missing = std::move(why);
   });
+  m.def("force_kernel", [](std::optional<int> kind) { kernel_status().forced_kind = kind; });
   m.def("pretend_kernel_is_missing_on_cpu", [](bool on) {
     kernel_status().pretend_missing_on_cpu = on;
   });

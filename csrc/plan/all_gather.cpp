@@ -15,12 +15,14 @@ AllGather::Plan AllGather::plan(Member member) const {
   at::DimVector shape = shape_with(input.sizes(), wrapped, size);
   Layout layout = make_layout(shape, input.itemsize(), wrapped, {sizes}, member.num_ranks);
   check_shard(input, wrapped, layout, member.rank, "sizes", "gather_ragged");
-  return {std::move(layout), wrapped, std::move(shape)};
+  Output output =
+      checked_output(std::move(shape), out, input, wrapped, layout.first_row(member.rank));
+  return {std::move(layout), wrapped, std::move(output)};
 }
 
 Claim AllGather::claim(const Plan& plan, Member /*member*/) const {
   return {
-      .digest = Digest::of("gather", input, plan.dim, plan.output_shape, sizes, grad),
+      .digest = Digest::of("gather", input, plan.dim, plan.output.shape, sizes, grad),
       .largest_piece_bytes = plan.layout.max_shard_bytes()};
 }
 

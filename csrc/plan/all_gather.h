@@ -2,6 +2,7 @@
 #pragma once
 
 #include "plan/agreement.h"
+#include "plan/output.h"
 
 namespace fused_gather {
 
@@ -14,17 +15,20 @@ struct AllGather {
   at::IntArrayRef sizes = {};
   // Moves no data here, but ranks that differ in it would part ways in the backward pass.
   std::string_view grad = "sum";
+  // The caller's buffer for the result, if there is one.
+  const at::Tensor* out = nullptr;
 
   struct Plan {
     Layout layout;
     int64_t dim;
-    at::DimVector output_shape;
+    Output output;
   };
   static constexpr std::string_view kRemedy =
-      "All ranks must pass the same dtype, dim, full size, other dims and grad. For any length per "
-      "rank use gather_ragged. If DTensor.from_local guessed the size, as in a default "
-      "tensor-parallel plan, pass use_local_output=False or call "
-      "fused_gather.enable(exchange_sizes=True).";
+      "All ranks must pass the same dtype, dim, full size, other dims and grad. gather_ragged "
+      "with sizes=None finds out the lengths along dim, and gather_batch with a pad_value pads "
+      "the other dims. If DTensor.from_local guessed the size, as in a default "
+      "tensor-parallel plan, call fused_gather.enable(keep_sharded=True) before "
+      "parallelize_module.";
 
   Plan plan(Member member) const;
   Claim claim(const Plan& plan, Member member) const;
@@ -44,9 +48,8 @@ struct AllGatherLengths {
   };
   static constexpr std::string_view kRemedy =
       "Only the length along dim may differ between ranks: they must pass the same dtype, dim, "
-      "other "
-      "dims and grad. A rank with no rows passes an empty tensor of that dtype and those other "
-      "dims.";
+      "other dims and grad. A rank with no rows passes an empty tensor of that dtype and those "
+      "other dims. To pad the other dims, use gather_batch with a pad_value.";
 
   Plan plan(Member member) const;
   Claim claim(const Plan& plan, Member member) const;

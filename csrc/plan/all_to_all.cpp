@@ -58,7 +58,7 @@ AllToAll::Plan AllToAll::plan(Member member) const {
     shape[scatter] = rows;
     send = receive = all_for(member.rank, send, rows);
   }
-  return {std::move(send), std::move(receive), gather, scatter, std::move(shape)};
+  return {std::move(send), std::move(receive), gather, scatter, {std::move(shape)}};
 }
 
 Claim AllToAll::claim(const Plan& plan, Member member) const {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "plan/agreement.h"
+#include "plan/output.h"
 
 namespace fused_gather {
 
@@ -24,13 +25,12 @@ struct AllToAll {
     Layout receive; // the result, along gather_dim
     int64_t gather_dim;
     int64_t scatter_dim;
-    at::DimVector output_shape;
+    Output output;
   };
   static constexpr std::string_view kRemedy =
       "All ranks must pass the same dtype, dims and other lengths. With two different dims they "
-      "must "
-      "pass the same size or sizes too. With one dim for both, rank q's send_sizes[r] must equal "
-      "rank r's recv_sizes[q]; recv_sizes=None finds them out.";
+      "must pass the same size or sizes too. With one dim for both, rank q's send_sizes[r] must "
+      "equal rank r's recv_sizes[q]; recv_sizes=None finds them out.";
 
   Plan plan(Member member) const;
   Claim claim(const Plan& plan, Member member) const;
@@ -52,8 +52,7 @@ struct AllToAllLengths {
   };
   static constexpr std::string_view kRemedy =
       "Only the length along gather_dim may differ between ranks: they must pass the same dtype, "
-      "dims "
-      "and other lengths, and with two different dims the same send_sizes.";
+      "dims and other lengths, and with two different dims the same send_sizes.";
 
   Plan plan(Member member) const;
   Claim claim(const Plan& plan, Member member) const;

@@ -46,7 +46,9 @@ ReduceScatter::Plan ReduceScatter::plan(Member member) const {
   Layout layout = make_layout(input.sizes(), input.itemsize(), wrapped, {sizes}, member.num_ranks);
   const Reduction reduction = parse_reduction(op, input);
   check_expected_rows(rows, layout, member.rank);
-  return {std::move(layout), wrapped, reduction, shape_with(input.sizes(), wrapped, rows)};
+  Output output = checked_output(
+      shape_with(input.sizes(), wrapped, rows), out, input, wrapped, layout.first_row(member.rank));
+  return {std::move(layout), wrapped, reduction, std::move(output)};
 }
 
 Claim ReduceScatter::claim(const Plan& plan, Member /*member*/) const {

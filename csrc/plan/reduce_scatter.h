@@ -2,6 +2,7 @@
 #pragma once
 
 #include "plan/agreement.h"
+#include "plan/output.h"
 
 namespace fused_gather {
 
@@ -15,12 +16,14 @@ struct ReduceScatter {
   // Empty for torch.chunk's split.
   at::IntArrayRef sizes = {};
   std::string_view op = "sum";
+  // The caller's buffer for the result, if there is one.
+  const at::Tensor* out = nullptr;
 
   struct Plan {
     Layout layout;
     int64_t dim;
     Reduction reduction;
-    at::DimVector output_shape;
+    Output output;
   };
   static constexpr std::string_view kRemedy =
       "All ranks must pass the same dtype, shape, dim, sizes and op.";

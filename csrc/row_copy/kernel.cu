@@ -62,10 +62,13 @@ cudaError_t launch(
     Slots slots,
     const std::byte* source,
     std::byte* destination,
+    std::optional<int> forced_kind,
     cudaStream_t stream) {
+  const bool is_forced = forced_kind && can_serve(Kind{*forced_kind}, layout, slots);
+  const Kind kind = is_forced ? Kind{*forced_kind} : choose(direction, layout, slots);
   cudaError_t status = cudaErrorInvalidConfiguration;
   with_kernel<GlobalMemory, kMostRaggedRanks>(
-      choose(direction, layout, slots), direction, layout, slots, source, destination,
+      kind, direction, layout, slots, source, destination,
       [&](const auto& kernel) {
         using Kernel = std::decay_t<decltype(kernel)>;
         if (const int64_t blocks = kernel.num_blocks(); blocks <= INT_MAX) { // 16 TiB

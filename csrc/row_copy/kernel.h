@@ -3,6 +3,7 @@
 #include <cuda_runtime_api.h>
 
 #include <cstddef>
+#include <optional>
 
 #include "row_copy/byte_map.h"
 
@@ -18,6 +19,7 @@ cudaError_t launch(
     Slots slots,
     const std::byte* source,
     std::byte* destination,
+    std::optional<int> forced_kind,
     cudaStream_t stream);
 
 } // namespace fused_gather::kernel

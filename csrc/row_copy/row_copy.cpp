@@ -104,7 +104,7 @@ bool launch_kernel(
   const c10::cuda::CUDAGuard guard(source.device());
   const cudaError_t status = kernel::launch(
       direction, layout, slots, bytes_of(source), mutable_bytes_of(destination),
-      c10::cuda::getCurrentCUDAStream());
+      kernel_status().forced_kind, c10::cuda::getCurrentCUDAStream());
   if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorUnsupportedPtxVersion) {
     warn_of_missing_kernel(
         c10::str(

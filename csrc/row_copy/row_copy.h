@@ -3,6 +3,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "plan/output.h"
 #include "row_copy/byte_map.h"
 
 namespace fused_gather {
@@ -32,10 +33,17 @@ struct KernelStatus {
   std::string why_missing;
   // Lets tests take a GPU's path without a kernel on CPU tensors.
   bool pretend_missing_on_cpu = false;
+  // Lets the benchmark time one kernel::Kind wherever it can serve.
+  std::optional<int> forced_kind;
 };
 KernelStatus& kernel_status();
 
 // An uninitialised tensor that is about to be written in full.
 at::Tensor allocate(at::IntArrayRef shape, const at::TensorOptions& options);
+
+// The caller's buffer, or else a new tensor.
+inline at::Tensor obtain(const Output& output, const at::Tensor& like) {
+  return output.buffer ? *output.buffer : allocate(output.shape, like.options());
+}
 
 } // namespace fused_gather

@@ -3,15 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from fused_gather import _arguments
 from fused_gather._native import native
 from fused_gather._ops import batching, derivatives, fakes, lowering, observers
 from fused_gather._ops.row import ops
 from fused_gather._ops.table import ROWS
 from fused_gather._torch import deferred, groups
 
-__all__ = ["ops", "run"]
+__all__ = ["ops", "run", "run_into"]
 
 native.set_hooks(derivatives.attach, groups.watch)
 for _row in ROWS.values():
@@ -24,3 +26,16 @@ def run(op: Any, arguments: Sequence[Any], async_op: bool, group_name: str) -> T
     if async_op and deferred.is_possible(arguments[0]):
         return deferred.wrap(op(*arguments, True, group_name))
     return op(*arguments, False, group_name)
+
+
+def run_into(
+    out: Tensor, op: Any, into: Any, arguments: Sequence[Any], async_op: bool, group_name: str
+) -> Tensor:
+    """The same for `into`, which is `op` with an `out` before those two."""
+    _arguments.check_out(out, arguments[0])
+    if not torch.compiler.is_compiling():
+        return run(into, (*arguments, out), async_op, group_name)
+    # A compiler plans its own buffers.
+    result = op(*arguments, False, group_name)
+    _arguments.check_out_is_like(out, result)
+    return out.copy_(result)

@@ -29,14 +29,18 @@ def _prepare_to_compile(call: Call) -> None:
     compiler.apply_patches()
     if call.row.is_started:
         compiler.register_collective(call.row.op)
-    if call.row.started is None:
+    if call.row.started is not None:
+        # Without these the op would stay opaque, and could be dropped or reordered.
+        names.require(names.FunctionalTensorMode, names.FunctionalTensor, names.FakeTensor)
+    if "group_name" not in call.row.argument_names:
         return
-    # Without these the op would stay opaque, and could be dropped or reordered.
-    names.require(names.FunctionalTensorMode, names.FunctionalTensor, names.FakeTensor)
     try:
-        num_ranks = _groups.size_of(call.group_name)
+        rank, num_ranks = _groups.place_in(call.group_name)
     except ValueError:
         return  # Shapes can be traced without a group; a graph cannot be lowered without one.
+    _groups.guard_place(call.group_name, (rank, num_ranks))
+    if call.row.started is None:
+        return
     cache_key.include_group(call.group_name, num_ranks)
     device = call.input.device
     if native.is_plain_collective(device, call.input.dtype) and not torch.compiler.is_exporting():

@@ -38,6 +38,8 @@ def _stands_for(call: Call) -> tuple[Any, tuple[Any, ...]]:
 def _lower_to_torch(call: Call) -> Tensor | None:
     if not graph.can_use_torch(call) or _why_not_linear(call):
         return None
+    if native.may_reduce_on_arrival(call.input.device, call.op):
+        return None
     tensor, dim, n = call.input, call.dim % call.input.dim(), _groups.size_of(call.group_name)
     staging = native.Staging(list(tensor.shape), dim, tensor.dtype.itemsize, n)
     op, arguments = _stands_for(call)

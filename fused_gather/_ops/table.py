@@ -21,6 +21,11 @@ def _started(row: Row, op: Any) -> Row:
     return Row(op, fake, stands_for=row.stands_for, implied=row.implied, is_started=True)
 
 
+def _into(row: Row, op: Any) -> Row:
+    """The row of an op that writes this row's result to `out`. Compiled graphs never hold one."""
+    return Row(op, lambda call: call.out, stands_for=row.stands_for)
+
+
 _COLLECTIVES = [
     all_gather.ROW,
     all_gather.LENGTHS,
@@ -32,6 +37,8 @@ _ALL = [
     *_COLLECTIVES,
     *(_started(row, row.started) for row in _COLLECTIVES),
     *local.ROWS,
+    _into(all_gather.ROW, ops._all_gather_into.default),
+    _into(reduce_scatter.ROW, ops._reduce_scatter_into.default),
     # The public op is a gather with some arguments fixed.
     dataclasses.replace(
         all_gather.ROW,

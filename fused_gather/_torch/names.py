@@ -52,9 +52,12 @@ FakeTensor = find("torch._subclasses.fake_tensor:FakeTensor")
 FunctionalTensor = find("torch._subclasses.functional_tensor:FunctionalTensor")
 FunctionalTensorMode = find("torch._subclasses.functional_tensor:FunctionalTensorMode")
 TracingContext = find("torch._guards:TracingContext")
+GlobalStateSource = find("torch._dynamo.source:GlobalStateSource")
 lookup_backend = find("torch._dynamo:lookup_backend")
 functorch_config = find("torch._functorch.config")
 inductor_config = find("torch._inductor.config")
+
+pytree = find("torch.utils._pytree")
 
 # Collectives
 c10d = find("torch:ops._c10d_functional")

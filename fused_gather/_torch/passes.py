@@ -63,8 +63,8 @@ def _merge_like_identities(
     return merged
 
 
-def _never_fold(original: Callable[..., bool], folder: Any, node: fx.Node) -> bool:
-    return _IDENTITY in node.meta or original(folder, node)
+def _never_fold(original: Callable[..., Any], folder: Any, node: fx.Node) -> Any:
+    return folder.unknown_value if _IDENTITY in node.meta else original(folder, node)
 
 
 def _is_ours(target: Any) -> bool:
@@ -98,7 +98,7 @@ PATCHES = [
     Patch("torch._functorch.partitioners", "fx_graph_cse", "fx_g, ...", _merge_like_identities),
     Patch("torch._inductor.freezing", "fx_graph_cse", "fx_g, ...", _merge_like_identities),
     Patch(
-        "torch._inductor.constant_folding:ConstantFolder", "is_impure", "self, node", _never_fold
+        "torch._inductor.constant_folding:ConstantFolder", "_deduce_value", "self, node", _never_fold
     ),
     Patch(
         "torch._inductor.comm_analysis",

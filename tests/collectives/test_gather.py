@@ -201,3 +201,14 @@ def test_more_than_two_to_the_31_bytes(world):
     for start in range(0, size, 2**20):
         stop = min(size, start + 2**20)
         assert torch.equal(result[:, start:stop], columns(start, stop)), f"wrong after {start}"
+
+
+@on_ranks(2, paths=("direct", "staged"))
+def test_the_cpu_transports_agree_on_extreme_values(world):
+    large = torch.full((5,), 40000.0, dtype=torch.float16)
+    compiled = torch.compile(reduce_scatter_unpad, backend="aot_eager", fullgraph=True)
+    for function in (reduce_scatter_unpad, compiled if world.rank else reduce_scatter_unpad):
+        assert_same_bytes(function(large, 0, op="avg"), world.shard(large, 0))
+    values = torch.tensor([1.0, torch.nan] * 2).roll(world.rank)
+    for op in ("min", "max"):
+        assert reduce_scatter_unpad(values, 0, op=op).isnan().all()

@@ -10,11 +10,15 @@ import fused_gather
 pytestmark = pytest.mark.core
 
 SIGNATURES = {
-    "gather_unpad": "(shard, dim, size, group=None, *, grad='sum', async_op=False)",
-    "reduce_scatter_unpad": "(tensor, dim, group=None, *, op='sum', async_op=False)",
+    "gather_unpad": "(shard, dim, size, group=None, *, grad='sum', async_op=False, out=None)",
+    "reduce_scatter_unpad": "(tensor, dim, group=None, *, op='sum', async_op=False, out=None)",
     "take_shard": "(tensor, dim, group=None)",
-    "gather_ragged": "(shard, dim, sizes=None, group=None, *, grad='sum')",
-    "reduce_scatter_ragged": "(tensor, dim, sizes, group=None, *, op='sum')",
+    "gather_ragged": (
+        "(shard, dim, sizes=None, group=None, *, grad='sum', async_op=False, out=None, "
+        "return_sizes=False)"
+    ),
+    "gather_batch": "(batch, group=None, *, pad_value=None, dst=None)",
+    "reduce_scatter_ragged": "(tensor, dim, sizes, group=None, *, op='sum', async_op=False, out=None)",
     "all_to_all_unpad": "(shard, gather_dim, size, scatter_dim, group=None, *, async_op=False)",
     "all_to_all_ragged": (
         "(shard, gather_dim, scatter_dim, send_sizes, recv_sizes=None, group=None, *, "

@@ -111,6 +111,10 @@ OPTIONS = {
 @pytest.mark.parametrize("name", OPTIONS)
 @on_ranks(2, paths=("staged", "cuda"))
 def test_inductors_options_for_collectives(world, name):
+    if missing := OPTIONS[name].keys() - config.get_config_copy().keys():
+        assert torch.__version__ < "2.16", f"{missing} has gone"
+        return
+
     def function(a, b):
         x, y = reduce_scatter_unpad(a, 0), reduce_scatter_unpad(b, 0)
         sizes = [4, 3]

@@ -26,26 +26,26 @@ at::Tensor execute(Steps<AllGather>& steps, const at::Tensor& shard, int rank) {
   agree_if_large(steps);
   const AllGather::Plan& plan = steps.plan();
   const Layout& layout = plan.layout;
-  const at::Tensor output = allocate(plan.output_shape, shard.options());
+  const at::Tensor output = obtain(plan.output, shard);
   std::byte* const full = mutable_bytes_of(output);
   const bool streaming = layout.full_bytes() >= kStreamingBytes;
   // A strided shard goes straight to its place and is sent from there, to need no temporary.
-  const bool strided = !shard.is_contiguous();
-  if (strided) {
+  const bool is_placed = !shard.is_contiguous() || may_overlap(shard, output);
+  if (is_placed) {
     output.narrow(plan.dim, layout.first_row(rank), layout.shard_rows(rank)).copy_(shard);
   }
   steps.run(
       kSlotBytes,
       [&](int64_t step, std::byte* outbox) {
         const Piece mine(layout, rank, step, kSlotBytes);
-        if (strided) {
+        if (is_placed) {
           mine.read(full, outbox, streaming);
         } else if (mine.begin < mine.end) {
           Copier(streaming).copy(outbox, bytes_of(shard) + mine.begin, mine.end - mine.begin);
         }
       },
       [&](int64_t step) {
-        if (const Piece mine(layout, rank, step, kSlotBytes); !strided) {
+        if (const Piece mine(layout, rank, step, kSlotBytes); !is_placed) {
           mine.write(bytes_of(shard) + mine.begin, full, streaming);
         }
       },
@@ -63,7 +63,7 @@ at::Tensor execute(Steps<ReduceScatter>& steps, const at::Tensor& input, int ran
   agree_if_large(steps);
   const ReduceScatter::Plan& plan = steps.plan();
   const Layout& layout = plan.layout;
-  const at::Tensor output = allocate(plan.output_shape, input.options());
+  const at::Tensor output = obtain(plan.output, input);
   const at::Tensor contiguous = input.contiguous();
   const std::byte* const full = bytes_of(contiguous);
   // A slot has a lane for each rank that receives anything.
@@ -136,7 +136,7 @@ at::Tensor execute(Steps<AllToAll>& steps, const at::Tensor& input, int rank) {
       },
       [&](int64_t step) {
         if (step == 0) {
-          output = allocate(plan.output_shape, input.options());
+          output = obtain(plan.output, input);
           keep_own(step);
         }
         for (int peer = 0; peer < num_ranks; ++peer) {

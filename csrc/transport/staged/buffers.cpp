@@ -1,7 +1,5 @@
 #include "transport/staged/buffers.h"
 
-#include <ATen/ops/empty.h>
-
 #include "row_copy/row_copy.h"
 
 namespace fused_gather::staged {
@@ -13,13 +11,22 @@ at::Tensor allocate_bytes(const at::Tensor& like, int64_t bytes) {
 at::Tensor reinterpret(const at::Tensor& base, at::ScalarType dtype, at::IntArrayRef shape) {
   const auto offset_bytes = base.storage_offset() * static_cast<int64_t>(base.itemsize());
   const auto item_bytes = static_cast<int64_t>(c10::elementSize(dtype));
-  return at::empty({0}, base.options().dtype(dtype))
-      .set_(base.storage(), offset_bytes / item_bytes, shape);
+  // empty() and set_() would do, at ten times the cost, and a call makes several of these.
+  at::Tensor result = at::detail::make_tensor<c10::TensorImpl>(
+      c10::Storage(base.storage()), c10::DispatchKeySet(base.options().computeDispatchKey()),
+      c10::scalarTypeToTypeMeta(dtype));
+  result.unsafeGetTensorImpl()->set_sizes_contiguous(shape);
+  result.unsafeGetTensorImpl()->set_storage_offset(offset_bytes / item_bytes);
+  return result;
 }
 
 at::Tensor flatten_as(const at::Tensor& tensor, at::ScalarType dtype) {
   return reinterpret(
       tensor, dtype, {static_cast<int64_t>(tensor.nbytes() / c10::elementSize(dtype))});
+}
+
+void copy_bytes(const at::Tensor& source, const at::Tensor& destination) {
+  flatten_as(destination, at::kByte).copy_(flatten_as(source, at::kByte));
 }
 
 bool can_send_as_is(const at::Tensor& tensor, int64_t bytes) {

@@ -13,6 +13,9 @@ at::Tensor allocate_bytes(const at::Tensor& like, int64_t bytes);
 at::Tensor reinterpret(const at::Tensor& base, at::ScalarType dtype, at::IntArrayRef shape);
 at::Tensor flatten_as(const at::Tensor& tensor, at::ScalarType dtype);
 
+// Both are contiguous and have as many bytes.
+void copy_bytes(const at::Tensor& source, const at::Tensor& destination);
+
 // Whether the tensor is a slot, or a staging buffer, of this size as it stands.
 bool can_send_as_is(const at::Tensor& tensor, int64_t bytes);
 

@@ -3,64 +3,15 @@
 #include <ATen/record_function.h>
 
 #include "plan/staging.h"
+#include "row_copy/reduce.h"
 #include "row_copy/row_copy.h"
 #include "transport/settings.h"
 #include "transport/staged/buffers.h"
-#include "transport/staged/pending.h"
+#include "transport/staged/finish.h"
 #include "transport/staged/uneven.h"
 
 namespace fused_gather::staged {
 namespace {
-
-at::Tensor finish(at::Tensor output, Works works, bool async) {
-  if (async) {
-    finish_on_wait(output, std::move(works));
-  } else {
-    wait_all(works);
-  }
-  return output;
-}
-
-// The same, where the result is copy(staging, output) once the collectives are done.
-template <typename Copy>
-at::Tensor finish_with_copy(
-    const at::Tensor& like,
-    at::IntArrayRef shape,
-    const at::Tensor& staging,
-    Works works,
-    bool async,
-    Copy copy) {
-  if (!async) {
-    // Before the allocation, so that a backend's own temporaries are gone by then.
-    wait_all(works);
-  }
-  const at::Tensor output = allocate(shape, like.options());
-  if (async) {
-    finish_on_wait(output, std::move(works), {staging, output}, [=] { copy(staging, output); });
-  } else {
-    copy(staging, output);
-  }
-  return output;
-}
-
-// The result of collectives that fill `staging`, which is the result itself if `in_place`.
-at::Tensor finish_by_unpacking(
-    const at::Tensor& like,
-    at::IntArrayRef shape,
-    const Layout& layout,
-    Slots slots,
-    bool in_place,
-    const at::Tensor& staging,
-    Works works,
-    bool async) {
-  if (in_place) {
-    return finish(reinterpret(staging, like.scalar_type(), shape), std::move(works), async);
-  }
-  return finish_with_copy(
-      like, shape, staging, std::move(works), async, [layout, slots](auto& from, auto& to) {
-        copy_rows(Direction::kUnpack, layout, slots, from, to);
-      });
-}
 
 // A group written in Python is sure to have only the collectives that stock DTensor uses.
 Slots slots_for(const Group& group, const Layout& layout, at::Device device) {
@@ -78,7 +29,9 @@ at::Tensor execute(
     slots = Slots::exact();
   }
 
-  const at::Tensor staging = allocate_bytes(shard, slots.total_bytes(layout));
+  const int64_t bytes = slots.total_bytes(layout);
+  const at::Tensor staging =
+      in_place ? allocate_in_place(shard, plan.output, bytes) : allocate_bytes(shard, bytes);
   Works works;
   if (by_piece) {
     const auto pieces = split_bytes(staging, layout, slots);
@@ -94,11 +47,44 @@ at::Tensor execute(
     works = {group.all_gather(flatten_as(staging, dtype), flatten_as(slot, dtype), async)};
   }
   return finish_by_unpacking(
-      shard, plan.output_shape, layout, slots, in_place, staging, std::move(works), async);
+      shard, plan.output, layout, slots, in_place, staging, std::move(works), async);
+}
+
+std::vector<int64_t> piece_bytes(const Layout& layout) {
+  std::vector<int64_t> counts(layout.num_ranks);
+  for (int rank = 0; rank < layout.num_ranks; ++rank) {
+    counts[rank] = layout.shard_bytes(rank);
+  }
+  return counts;
+}
+
+// Brings every rank's term here, and reduces them as the direct transport does.
+at::Tensor reduce_on_arrival(
+    const Group& group, const at::Tensor& input, const ReduceScatter::Plan& plan, bool async) {
+  const Layout& layout = plan.layout;
+  const int64_t bytes = layout.shard_bytes(group.member.rank);
+  const at::Tensor sent = allocate_bytes(input, layout.full_bytes());
+  copy_rows(Direction::kPack, layout, Slots::exact(), input.contiguous(), sent);
+  const at::Tensor received = allocate_bytes(input, layout.num_ranks * bytes);
+  Work work = group.all_to_all(
+      received, sent, std::vector(layout.num_ranks, bytes), piece_bytes(layout), async);
+  return finish_with_copy(
+      input, plan.output, received, {work}, async,
+      [bytes, num_ranks = layout.num_ranks, reduction = plan.reduction](auto& from, auto& to) {
+        std::vector<const std::byte*> terms(num_ranks);
+        for (int rank = 0; rank < num_ranks; ++rank) {
+          terms[rank] = bytes_of(from) + rank * bytes;
+        }
+        reduce(reduction, to.scalar_type(), terms, mutable_bytes_of(to), bytes);
+      });
 }
 
 at::Tensor execute(
     const Group& group, const at::Tensor& input, const ReduceScatter::Plan& plan, bool async) {
+  if (may_reduce_on_arrival(input.device().type(), plan.reduction == Reduction::kSum) &&
+      group.backend_name(at::kCPU) == "gloo") {
+    return reduce_on_arrival(group, input, plan, async);
+  }
   using Op = c10d::ReduceOp;
   constexpr Op::RedOpType kOps[] = {Op::SUM, Op::AVG, Op::PRODUCT, Op::MIN, Op::MAX};
   const Op op = kOps[static_cast<int>(plan.reduction)];
@@ -114,10 +100,10 @@ at::Tensor execute(
   }
 
   if (!slots.is_tight()) {
-    const at::Tensor slot = allocate_bytes(input, slots.stride_bytes);
+    const at::Tensor slot = allocate_in_place(input, plan.output, slots.stride_bytes);
     Work work =
         group.reduce_scatter(flatten_as(slot, dtype), flatten_as(staging, dtype), op, async);
-    return finish(reinterpret(slot, input.scalar_type(), plan.output_shape), {work}, async);
+    return finish_in_place(input, plan.output, slot, {work}, async);
   }
   auto pieces = split_bytes(staging, layout, slots);
   for (at::Tensor& piece : pieces) {
@@ -125,8 +111,7 @@ at::Tensor execute(
   }
   Works works = reduce_pieces(group, pieces, op, async);
   return finish_with_copy(
-      input, plan.output_shape, pieces[group.member.rank], std::move(works), async,
-      [](auto& from, auto& to) { flatten_as(to, from.scalar_type()).copy_(from); });
+      input, plan.output, pieces[group.member.rank], std::move(works), async, copy_bytes);
 }
 
 // The pieces of an all-to-all's input, end to end, after one pass over it at most.
@@ -149,21 +134,13 @@ at::Tensor pack_pieces(const at::Tensor& input, const AllToAll::Plan& plan) {
   return staging;
 }
 
-std::vector<int64_t> piece_bytes(const Layout& layout) {
-  std::vector<int64_t> counts(layout.num_ranks);
-  for (int rank = 0; rank < layout.num_ranks; ++rank) {
-    counts[rank] = layout.shard_bytes(rank);
-  }
-  return counts;
-}
-
 at::Tensor execute(
     const Group& group, const at::Tensor& input, const AllToAll::Plan& plan, bool async) {
   const at::Tensor staging = allocate_bytes(input, plan.receive.full_bytes());
   Works works = {group.all_to_all(
       staging, pack_pieces(input, plan), piece_bytes(plan.receive), piece_bytes(plan.send), async)};
   return finish_by_unpacking(
-      input, plan.output_shape, plan.receive, Slots::exact(), plan.receive.is_concatenation(),
+      input, plan.output, plan.receive, Slots::exact(), plan.receive.is_concatenation(),
       staging, std::move(works), async);
 }
 
