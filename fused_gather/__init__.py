@@ -3,6 +3,7 @@
 from fused_gather._all_to_all import all_to_all_ragged, all_to_all_unpad
 from fused_gather._batch import gather_batch
 from fused_gather._gather import gather_ragged, gather_unpad, take_shard
+from fused_gather._matmul import gather_matmul, matmul_reduce_scatter
 from fused_gather._reduce_scatter import reduce_scatter_ragged, reduce_scatter_unpad
 from fused_gather._switch import disable, enable, enabled, is_enabled
 
@@ -15,9 +16,11 @@ __all__ = [
     "enable",
     "enabled",
     "gather_batch",
+    "gather_matmul",
     "gather_ragged",
     "gather_unpad",
     "is_enabled",
+    "matmul_reduce_scatter",
     "reduce_scatter_ragged",
     "reduce_scatter_unpad",
     "take_shard",

@@ -110,8 +110,10 @@ def as_sizes(name: str, sizes: Sequence[int]) -> list[int]:
 
 
 def total(sizes: list[int]) -> int:
+    if not torch.compiler.is_compiling() or all([names.has_static_value(size) for size in sizes]):
+        return sum(sizes)
     # A chain of additions takes quadratic time to trace.
-    return torch.sym_sum(sizes) if torch.compiler.is_compiling() else sum(sizes)  # type: ignore[arg-type, return-value]
+    return torch.sym_sum(sizes)  # type: ignore[arg-type, return-value]
 
 
 def received_sizes(lengths: Tensor, own_length: int, group_name: str) -> list[int]:

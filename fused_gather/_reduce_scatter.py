@@ -11,7 +11,13 @@ from fused_gather._ops import ops, run, run_into
 
 
 def reduce_scatter_unpad(
-    tensor: Tensor, dim: int, group: Group = None, *, op: str = "sum", async_op: bool = False, out: Tensor | None = None
+    tensor: Tensor,
+    dim: int,
+    group: Group = None,
+    *,
+    op: str = "sum",
+    async_op: bool = False,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Reduces `tensor` over the ranks and returns this rank's `torch.chunk` piece along `dim`.
 
@@ -38,7 +44,14 @@ def reduce_scatter_unpad(
 
 
 def reduce_scatter_ragged(
-    tensor: Tensor, dim: int, sizes: Sequence[int], group: Group = None, *, op: str = "sum", async_op: bool = False, out: Tensor | None = None
+    tensor: Tensor,
+    dim: int,
+    sizes: Sequence[int],
+    group: Group = None,
+    *,
+    op: str = "sum",
+    async_op: bool = False,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Reduces `tensor` over the ranks and returns this rank's `sizes[rank]` rows along `dim`.
 

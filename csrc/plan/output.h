@@ -12,7 +12,8 @@ struct Output {
 };
 
 // Raises unless `out`, if there is one, can take a result of this shape from `input`. They may
-// share memory only in place: the smaller is the rows from `first_row` on, along `dim`, of the other.
+// share memory only in place: the smaller is the rows from `first_row` on, along `dim`, of the
+// other.
 Output checked_output(
     at::DimVector shape,
     const at::Tensor* out,

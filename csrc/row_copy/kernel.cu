@@ -68,8 +68,7 @@ cudaError_t launch(
   const Kind kind = is_forced ? Kind{*forced_kind} : choose(direction, layout, slots);
   cudaError_t status = cudaErrorInvalidConfiguration;
   with_kernel<GlobalMemory, kMostRaggedRanks>(
-      kind, direction, layout, slots, source, destination,
-      [&](const auto& kernel) {
+      kind, direction, layout, slots, source, destination, [&](const auto& kernel) {
         using Kernel = std::decay_t<decltype(kernel)>;
         if (const int64_t blocks = kernel.num_blocks(); blocks <= INT_MAX) { // 16 TiB
           row_copy_kernel<<<blocks, Kernel::kBlockThreads, Kernel::kSharedBytes, stream>>>(kernel);

@@ -43,7 +43,7 @@ at::Tensor pack_leaves(const std::vector<at::Tensor>& leaves, at::Device device)
 std::vector<at::Tensor> unpack_leaves(
     const at::Tensor& messages,
     const std::vector<JoinedLeaf>& leaves,
-    const std::optional<at::Scalar>& pad_value) {
+    std::optional<std::variant<int64_t, double>> pad_value) {
   std::vector<at::Tensor> results;
   for (const auto& [dtype, shape, _] : leaves) {
     results.push_back(allocate(shape, messages.options().dtype(dtype)));
@@ -67,7 +67,7 @@ std::vector<at::Tensor> unpack_leaves(
       } else if (shape[0] > 0) {
         at::Tensor rows = result.narrow(0, first_row, shape[0]);
         if (is_padded) {
-          rows.fill_(pad_value.value());
+          std::visit([&](auto value) { rows.fill_(value); }, pad_value.value());
         }
         for (int64_t dim = 1; dim < rows.dim(); ++dim) {
           rows = rows.narrow(dim, 0, shape.at(dim));

@@ -5,6 +5,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <optional>
+#include <variant>
 
 namespace fused_gather {
 
@@ -18,6 +19,6 @@ using JoinedLeaf = std::tuple<at::ScalarType, Shape, std::vector<Shape>>;
 std::vector<at::Tensor> unpack_leaves(
     const at::Tensor& messages,
     const std::vector<JoinedLeaf>& leaves,
-    const std::optional<at::Scalar>& pad_value);
+    std::optional<std::variant<int64_t, double>> pad_value);
 
 } // namespace fused_gather

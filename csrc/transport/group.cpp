@@ -37,6 +37,41 @@ Work call_all_to_all(ProcessGroup& group, Args&... args) {
   }
 }
 
+template <typename ProcessGroup, typename... Args>
+Work call_plain_all_gather(ProcessGroup& group, Args&... args) {
+  if constexpr (requires { group.all_gather_single(args...); }) {
+    return group.all_gather_single(args...);
+  } else {
+    return group._allgather_base(args...);
+  }
+}
+
+template <typename ProcessGroup, typename... Args>
+Work call_plain_reduce_scatter(ProcessGroup& group, Args&... args) {
+  if constexpr (requires { group.reduce_scatter_single(args...); }) {
+    return group.reduce_scatter_single(args...);
+  } else {
+    return group._reduce_scatter_base(args...);
+  }
+}
+
+// Some backends, such as MPI and torch 2.11's debug wrapper, lack the coalesced calls, and say so
+// only when called. No compiled peer can use them either.
+template <typename Coalesced, typename Plain>
+Work coalesced_or_plain(std::atomic<bool>& is_missing, Coalesced coalesced, Plain plain) {
+  if (!is_missing) {
+    try {
+      return coalesced();
+    } catch (const c10::Error& error) {
+      if (!error.msg().ends_with("_coalesced")) {
+        throw;
+      }
+      is_missing = true;
+    }
+  }
+  return plain();
+}
+
 c10::intrusive_ptr<c10d::ProcessGroup> resolve(std::string_view name) {
   try {
     return c10d::resolve_process_group(std::string(name));
@@ -74,7 +109,10 @@ Work Group::all_gather(const at::Tensor& output, const at::Tensor& input, bool a
   std::vector<at::Tensor> outputs{output}, inputs{input};
   c10d::AllgatherOptions options;
   options.asyncOp = async;
-  return call_all_gather(*group_, outputs, inputs, options);
+  return coalesced_or_plain(
+      state_->lacks_coalesced_gather,
+      [&] { return call_all_gather(*group_, outputs, inputs, options); },
+      [&] { return call_plain_all_gather(*group_, outputs[0], inputs[0], options); });
 }
 
 Work Group::reduce_scatter(
@@ -83,7 +121,10 @@ Work Group::reduce_scatter(
   c10d::ReduceScatterOptions options;
   options.reduceOp = op;
   options.asyncOp = async;
-  return call_reduce_scatter(*group_, outputs, inputs, options);
+  return coalesced_or_plain(
+      state_->lacks_coalesced_reduction,
+      [&] { return call_reduce_scatter(*group_, outputs, inputs, options); },
+      [&] { return call_plain_reduce_scatter(*group_, outputs[0], inputs[0], options); });
 }
 
 Work Group::all_to_all(

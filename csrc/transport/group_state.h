@@ -40,6 +40,8 @@ struct GroupState {
   Once check_compared = {};
   Once connected = {};
   std::shared_ptr<direct::Connection> connection = {};
+  std::atomic<bool> lacks_coalesced_gather = false;
+  std::atomic<bool> lacks_coalesced_reduction = false;
 
   static std::shared_ptr<GroupState> of(const c10::intrusive_ptr<c10d::ProcessGroup>& group);
   // For a group that is gone.

@@ -46,8 +46,8 @@ def describe(
 def _mistake(
     structure: Structure, leaves: list[Any], pad_value: Any, dst: Any, num_ranks: int
 ) -> Exception | None:
-    if pad_value is not None and type(pad_value) not in (bool, int, float, complex):
-        return TypeError(f"pad_value is {pad_value!r}; pass a Python number, or None")
+    if pad_value is not None and type(pad_value) not in (bool, int, float):
+        return TypeError(f"pad_value is {pad_value!r}; pass a Python int or float, or None")
     if dst is not None and not (isinstance(dst, numbers.Integral) and 0 <= int(dst) < num_ranks):
         return ValueError(f"dst is {dst!r}; pass a rank within the group, 0 to {num_ranks - 1}")
     for index, leaf in enumerate(leaves):

@@ -93,9 +93,7 @@ def _fullness(leaf: Any) -> tuple[int, int]:
 
 
 def _holds(dtype: torch.dtype, value: Any) -> bool:
-    if isinstance(value, complex) or dtype.is_complex:
-        return dtype.is_complex
-    if dtype.is_floating_point:
+    if dtype.is_floating_point or dtype.is_complex:
         return not torch.finfo(dtype).max < abs(value) < float("inf")
     if dtype == torch.bool:
         return value in (0, 1)

@@ -43,8 +43,10 @@ def _lower_to_torch(call: Call) -> Tensor | None:
     tensor, dim, n = call.input, call.dim % call.input.dim(), _groups.size_of(call.group_name)
     staging = native.Staging(list(tensor.shape), dim, tensor.dtype.itemsize, n)
     op, arguments = _stands_for(call)
+    is_even = names.statically_known_true(call.rows * n == tensor.size(dim))
+    is_staging = dim == 0 and names.statically_known_true(staging.slot_numel * n == tensor.numel())
     # Async TP looks for exactly stock torch's graph.
-    if staging.is_unpadded and names.statically_known_true(call.rows * n == tensor.size(dim)):
+    if is_even and (staging.is_unpadded or is_staging):
         stacked = tensor.contiguous() if dim == 0 else torch.cat(tensor.chunk(n, dim))
         return graph.start_and_wait(call, op, stacked, *arguments)
 

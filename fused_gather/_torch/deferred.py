@@ -14,10 +14,13 @@ from fused_gather._torch import names
 def is_possible(tensor: Tensor) -> bool:
     """A compiler places the wait itself. Torch's wrapper would lose a tangent, and cannot hold the
     tensors of torch.func."""
-    return not (
-        torch.compiler.is_compiling()
-        or names.are_transforms_active()
-        or forward_ad.unpack_dual(tensor).tangent is not None
+    return not (torch.compiler.is_compiling() or is_transformed(tensor))
+
+
+def is_transformed(*tensors: Tensor) -> bool:
+    """Whether torch.func or forward-mode AD is at work."""
+    return names.are_transforms_active() or any(
+        [forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors]
     )
 
 

@@ -47,6 +47,8 @@ check_value = find("torch:_check_value")
 guard_or_false = find("torch.fx.experimental.symbolic_shapes:guard_or_false")
 statically_known_true = find("torch.fx.experimental.symbolic_shapes:statically_known_true")
 is_concrete_int = find("torch.fx.experimental.symbolic_shapes:is_concrete_int")
+has_static_value = find("torch.fx.experimental.symbolic_shapes:has_static_value")
+guard_scalar = find("torch.fx.experimental.symbolic_shapes:guard_scalar")
 get_proxy_mode = find("torch.fx.experimental.proxy_tensor:get_proxy_mode")
 FakeTensor = find("torch._subclasses.fake_tensor:FakeTensor")
 FunctionalTensor = find("torch._subclasses.functional_tensor:FunctionalTensor")
@@ -67,6 +69,9 @@ wrap_or_wait = find("torch.distributed._functional_collectives:_maybe_wrap_tenso
 are_we_tracing = find("torch.distributed._functional_collectives:_are_we_tracing")
 resolve_process_group = find("torch.distributed.distributed_c10d:_resolve_process_group")
 registered_group_name = find("torch.distributed.distributed_c10d:_get_process_group_name")
+detect_dma_connectivity = find("torch._C._distributed_c10d:_detect_dma_connectivity")
+DeviceType = find("torch._C._autograd:DeviceType")
+EffectType = find("torch._library.effects:EffectType")
 
 # Derivatives
 SingleLevelFunction = find("torch.autograd.function:_SingleLevelFunction")

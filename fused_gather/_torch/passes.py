@@ -98,7 +98,10 @@ PATCHES = [
     Patch("torch._functorch.partitioners", "fx_graph_cse", "fx_g, ...", _merge_like_identities),
     Patch("torch._inductor.freezing", "fx_graph_cse", "fx_g, ...", _merge_like_identities),
     Patch(
-        "torch._inductor.constant_folding:ConstantFolder", "_deduce_value", "self, node", _never_fold
+        "torch._inductor.constant_folding:ConstantFolder",
+        "_deduce_value",
+        "self, node",
+        _never_fold,
     ),
     Patch(
         "torch._inductor.comm_analysis",

@@ -41,7 +41,10 @@ def test_the_example_learns():
     ("arguments", "stems"),
     [
         (["bench.kernel", "--device=cpu", "--ranks=4"], ["kernel"]),
-        (["bench.collective", "--rounds=1"], ["all_to_all", "compiled", "gather", "ragged", "scatter", "tokens"]),
+        (
+            ["bench.collective", "--rounds=1"],
+            ["all_to_all", "compiled", "gather", "ragged", "scatter", "tokens"],
+        ),
     ],
 )
 def test_benchmarks_check_and_report_their_results(arguments, stems, tmp_path):

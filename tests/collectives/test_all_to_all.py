@@ -140,7 +140,10 @@ def test_bad_arguments(world):
         (lambda: all_to_all_unpad(x[0, 0], 0, 2, 0), "a 0-d tensor has no dim 0"),
         (lambda: all_to_all_unpad(x, 0, -1, 1), "size is -1"),
         (lambda: all_to_all_unpad(x, 0, 2**64, 1), "overflows"),
-        (lambda: all_to_all_unpad(x, 0, 4, 1), "gives it 2; for other splits use all_to_all_ragged"),
+        (
+            lambda: all_to_all_unpad(x, 0, 4, 1),
+            "gives it 2; for other splits use all_to_all_ragged",
+        ),
         (lambda: all_to_all_unpad(x.to_sparse(), 0, 8, 1), "expected a dense tensor"),
         (lambda: all_to_all_ragged(x, 0, 0, []), "send_sizes is empty"),
         (lambda: all_to_all_ragged(x, 0, 0, [4]), "send_sizes has 1 entries, but the group has 2"),

@@ -104,7 +104,10 @@ def test_random_padded_batches(world):
     for _ in range(25):
         kinds = [(choose.choice(DTYPES), choose.randint(1, 4)) for _ in range(choose.randint(1, 5))]
         leaves = [
-            [world.data(*choose.choices(range(1, 5), k=ndim), dtype=dtype, seed=r) for r in range(3)]
+            [
+                world.data(*choose.choices(range(1, 5), k=ndim), dtype=dtype, seed=r)
+                for r in range(3)
+            ]
             for dtype, ndim in kinds
         ]
         result = gather_batch([each[world.rank] for each in leaves], pad_value=1)

@@ -58,7 +58,10 @@ def test_in_place_as_a_sharded_optimizer_does_it(world):
 def test_nothing_is_allocated_where_the_layout_allows(world):
     full = world.data(64, 4096)
     out, sizes = torch.empty_like(full), [60, 4]
-    assert allocated_bytes(lambda: gather_ragged(full.split(sizes)[world.rank], 0, sizes, out=out)) == 0
+    assert (
+        allocated_bytes(lambda: gather_ragged(full.split(sizes)[world.rank], 0, sizes, out=out))
+        == 0
+    )
     assert_same_bytes(out, full)
     if world.path != "staged":  # gloo's own all-gather allocates
         assert allocated_bytes(lambda: gather_unpad(world.shard(full, 0), 0, 64, out=out)) == 0

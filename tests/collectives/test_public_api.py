@@ -24,6 +24,8 @@ SIGNATURES = {
         "(shard, gather_dim, scatter_dim, send_sizes, recv_sizes=None, group=None, *, "
         "async_op=False, return_sizes=False)"
     ),
+    "gather_matmul": "(shard, dim, size, weights, group=None, *, overlap=False)",
+    "matmul_reduce_scatter": "(tensor, weight, dim, group=None, *, op='sum', overlap=False)",
     "enable": "(*, exchange_sizes=False)",
     "disable": "()",
     "is_enabled": "()",

@@ -46,7 +46,7 @@ def test_experts(world):
     everyone = [experts.make_expert(16).to(world.device) for _ in range(3)]
     model = experts.Experts(router, copy.deepcopy(everyone[world.rank]))
     compiled = torch.compile(model, dynamic=True, fullgraph=True)
-    for step, bias in enumerate([[0, 0, 0], [0, -99, 0], [0, 0, 99], [1, 0, -1]]):
+    for step, bias in enumerate([[0, 0, 0], [0, -99, 0], [0, 0, 99], [0.2, 0, -0.2]]):
         router.bias.data.copy_(torch.tensor(bias))
         sizes = [20 + step, 7, 5 + 9 * step]
         x = world.data(sum(sizes), 16, seed=step).requires_grad_()

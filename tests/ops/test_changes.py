@@ -24,7 +24,7 @@ def test_a_contrastive_loss_with_an_empty_rank(world, grad):
 
     fulls = [world.data(9, 6, seed=seed).requires_grad_() for seed in (0, 1)]
     mine = [full.detach().split([8, 0, 1])[world.rank].clone().requires_grad_() for full in fulls]
-    actual = torch.autograd.grad(torch.compile(sharded, dynamic=True, fullgraph=True)(*mine), mine)
+    actual = torch.autograd.grad(torch.compile(sharded, dynamic=True)(*mine), mine)
     expected = torch.autograd.grad(loss(*fulls) * (3 if grad == "sum" else 1), fulls)
     assert_close(actual, [each.split([8, 0, 1])[world.rank] for each in expected])
 

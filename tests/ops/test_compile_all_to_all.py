@@ -55,7 +55,9 @@ def test_one_graph_for_every_routing(world, given):
     for step, counts in enumerate([[[5, 5], [5, 5]], [[2, 9], [4, 3]], [[7, 2], [70000, 2]]]):
         sent, received, send_sizes, recv_sizes = token_exchange(world, counts, (0, 3))
         with one_graph_after(step):
-            routed, back = compiled(sent.requires_grad_(), send_sizes, recv_sizes if given else None)
+            routed, back = compiled(
+                sent.requires_grad_(), send_sizes, recv_sizes if given else None
+            )
         assert_close((routed, back), (received, sent.sin()))
         assert_close(torch.autograd.grad(back.sum(), sent)[0], sent.cos())
 

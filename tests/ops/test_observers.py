@@ -135,7 +135,9 @@ def test_compiled_checkpointing_does_what_it_does_with_torchs_gather(world, styl
 def test_a_policy_that_saves_torchs_all_to_all_saves_ours(world, compiled):
     shard = world.shard(world.data(7, 4), 0).clone().requires_grad_()
     for op, runs in [(torch.ops._c10d_functional.all_to_all_single, 1), (torch.ops.aten.mm, 2)]:
-        model = model_with(lambda x: all_to_all_unpad(x, 0, 7, 1), {"context_fn": saving(op.default)})
+        model = model_with(
+            lambda x: all_to_all_unpad(x, 0, 7, 1), {"context_fn": saving(op.default)}
+        )
         torch.compiler.reset()
         run = torch.compile(model, backend=Recorder(), fullgraph=True) if compiled else model
         names = profiled_names(run(shard, world.data(2, 3)).sum().backward)

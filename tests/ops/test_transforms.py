@@ -18,7 +18,9 @@ def rows_of(x):
 # Each takes a [7, 4] that is the same on all ranks, and gives back its sine.
 ROUND_TRIPS = {
     "gather": lambda x: fg.gather_unpad(fg.take_shard(x, 0).sin(), 0, 7, grad="slice"),
-    "async": lambda x: fg.gather_unpad(fg.take_shard(x, 1).sin(), 1, 4, grad="slice", async_op=True),
+    "async": lambda x: fg.gather_unpad(
+        fg.take_shard(x, 1).sin(), 1, 4, grad="slice", async_op=True
+    ),
     "all-to-all": lambda x: fg.gather_unpad(
         fg.all_to_all_unpad(fg.take_shard(x, 0), 0, 7, 1).sin(), 1, 4, grad="slice"
     ),

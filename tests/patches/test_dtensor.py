@@ -55,7 +55,9 @@ def test_every_redistribution(world):
     inputs = torch.stack(terms(world, 7, 5))
     for op, reduced in [("avg", inputs.mean(0)), ("min", inputs.amin(0)), ("max", inputs.amax(0))]:
         partial = DTensor.from_local(inputs[world.rank], world.mesh, [Partial(op)])
-        assert_close(partial.redistribute(placements=[Shard(0)]).to_local(), world.shard(reduced, 0))
+        assert_close(
+            partial.redistribute(placements=[Shard(0)]).to_local(), world.shard(reduced, 0)
+        )
     for dtype in (torch.bool, torch.int64, torch.complex64):
         full = world.data(7, 5, dtype=dtype)
         moved = world.distribute(full, Shard(0)).redistribute(placements=[Shard(1)])

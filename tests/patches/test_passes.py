@@ -16,7 +16,9 @@ from tests.support.world import on_ranks
 def test_lengths_that_are_equal_on_one_rank(world):
     fulls = world.data(6), world.data(7, seed=1)
     a, b = (full.split(4)[world.rank].clone().requires_grad_() for full in fulls)
-    compiled = torch.compile(lambda a, b: (gather_ragged(a, 0), gather_ragged(b, 0)), fullgraph=True)
+    compiled = torch.compile(
+        lambda a, b: (gather_ragged(a, 0), gather_ragged(b, 0)), fullgraph=True
+    )
     results = compiled(a, b)
     assert_close(results, fulls)
     assert_close(torch.autograd.grad(results, (a, b), fulls), (2 * a, 2 * b))

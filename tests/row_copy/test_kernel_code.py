@@ -56,6 +56,6 @@ def test_nvcc_12_0_compiles_the_kernels(tmp_path):
     """It allows a kernel 4 KiB of parameters, where later ones allow 32."""
     channel = "--override-channels", "--channel=conda-forge"
     output_of("micromamba", "create", "-y", "-p", tmp_path / "env", *channel, "cuda-nvcc-impl=12.0")
-    flags = "-std=c++17 -arch=sm_80 -Icsrc -c csrc/row_copy/kernel.cu".split()
+    flags = ["-std=c++17", "-arch=sm_80", "-Icsrc", "-c", "csrc/row_copy/kernel.cu"]
     output_of(tmp_path / "env/bin/nvcc", *flags, "-o", tmp_path / "kernel.o", cwd=ROOT)
     assert b"row_copy_kernel" in (tmp_path / "kernel.o").read_bytes()

@@ -1,5 +1,6 @@
 """Ways to see what the transports did."""
 
+import math
 import os
 import re
 from pathlib import Path
@@ -51,3 +52,10 @@ def allocated_bytes(function):
         max(event.self_cpu_memory_usage, event.self_device_memory_usage, 0)
         for event in profile.events()
     )
+
+
+def copied_numels(function):
+    with torch.profiler.profile(record_shapes=True) as profile:
+        function()
+    copies = [event for event in profile.events() if event.name == "aten::copy_"]
+    return [math.prod(event.input_shapes[0]) for event in copies]

@@ -34,7 +34,9 @@ def test_dispatch_modes_see_one_collective(world):
     assert mode.get_total_counts() == 1
 
     x = on_a_new_group(world, full).requires_grad_()
-    saves = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten._to_copy.default])
+    saves = functools.partial(
+        create_selective_checkpoint_contexts, [torch.ops.aten._to_copy.default]
+    )
     checkpoint(
         lambda x: x.full_tensor().double().sin(), x, use_reentrant=False, context_fn=saves
     ).sum().backward()

@@ -22,18 +22,27 @@ void agree_if_large(Steps<T>& steps) {
   }
 }
 
-at::Tensor execute(Steps<AllGather>& steps, const at::Tensor& shard, int rank) {
+at::Tensor execute(Steps<AllGather>& steps, const at::Tensor& input, int rank) {
   agree_if_large(steps);
   const AllGather::Plan& plan = steps.plan();
   const Layout& layout = plan.layout;
-  const at::Tensor output = obtain(plan.output, shard);
+  const at::Tensor output = obtain(plan.output, input);
   std::byte* const full = mutable_bytes_of(output);
   const bool streaming = layout.full_bytes() >= kStreamingBytes;
+  // A caller's buffer stays as it is until all agree.
+  const bool may_write = plan.output.buffer == nullptr || steps.has_agreed();
   // A strided shard goes straight to its place and is sent from there, to need no temporary.
-  const bool is_placed = !shard.is_contiguous() || may_overlap(shard, output);
-  if (is_placed) {
-    output.narrow(plan.dim, layout.first_row(rank), layout.shard_rows(rank)).copy_(shard);
+  bool is_placed = may_overlap(input, output);
+  if (!is_placed && may_write && !input.is_contiguous()) {
+    output.narrow(plan.dim, layout.first_row(rank), layout.shard_rows(rank)).copy_(input);
+    is_placed = true;
   }
+  const at::Tensor shard = is_placed ? input : input.contiguous();
+  const auto keep_own = [&](int64_t step) {
+    if (const Piece mine(layout, rank, step, kSlotBytes); !is_placed) {
+      mine.write(bytes_of(shard) + mine.begin, full, streaming);
+    }
+  };
   steps.run(
       kSlotBytes,
       [&](int64_t step, std::byte* outbox) {
@@ -45,11 +54,14 @@ at::Tensor execute(Steps<AllGather>& steps, const at::Tensor& shard, int rank) {
         }
       },
       [&](int64_t step) {
-        if (const Piece mine(layout, rank, step, kSlotBytes); !is_placed) {
-          mine.write(bytes_of(shard) + mine.begin, full, streaming);
+        if (may_write) {
+          keep_own(step);
         }
       },
       [&](int64_t step) {
+        if (!may_write) {
+          keep_own(step);
+        }
         for (int peer = 0; peer < layout.num_ranks; ++peer) {
           if (peer != rank) {
             Piece(layout, peer, step, kSlotBytes).write(steps.inbox(peer), full, streaming);

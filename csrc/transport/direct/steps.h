@@ -25,6 +25,10 @@ class Steps {
     return proposal_.plan();
   }
 
+  bool has_agreed() const {
+    return agreed_;
+  }
+
   // Spends a step on the claims alone. All ranks whose calls fit must do so, or none.
   void agree() {
     channel_.post();

@@ -140,8 +140,8 @@ at::Tensor execute(
   Works works = {group.all_to_all(
       staging, pack_pieces(input, plan), piece_bytes(plan.receive), piece_bytes(plan.send), async)};
   return finish_by_unpacking(
-      input, plan.output, plan.receive, Slots::exact(), plan.receive.is_concatenation(),
-      staging, std::move(works), async);
+      input, plan.output, plan.receive, Slots::exact(), plan.receive.is_concatenation(), staging,
+      std::move(works), async);
 }
 
 class Staged final : public Transport {

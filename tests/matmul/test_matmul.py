@@ -1,0 +1,182 @@
+import contextlib
+import os
+from unittest import mock
+
+import pytest
+import torch
+from torch.distributed import _symmetric_memory as symm_mem
+from torch.testing import assert_close
+
+from fused_gather import gather_matmul, matmul_reduce_scatter
+from fused_gather._matmul import pipelined
+from fused_gather._torch import symmetric_memory
+from tests.support.compiling import one_graph_after
+from tests.support.errors import assert_group_works, assert_says, common_error, error_of, tell_peers
+from tests.support.transports import copied_numels, profiled_names
+from tests.support.world import on_ranks
+
+
+def mlp(shard, dim, size, gate, up, down, op="sum", overlap=False):
+    a, b = gather_matmul(shard, dim, size, [gate, up], overlap=overlap)
+    return matmul_reduce_scatter(a.tanh() * b, down, dim, op=op, overlap=overlap)
+
+
+def operands(world, shape, dim, hidden, dtype):
+    """The unsharded ones, and this rank's."""
+    width, dims = shape[-1], (dim, 1, 1, 0)
+    shapes = shape, (width, hidden), (width, hidden), (hidden, width)
+    fulls = [world.data(*each, dtype=dtype, seed=seed) / 2 for seed, each in enumerate(shapes)]
+    mine = [
+        world.shard(full, d).clone(memory_format=torch.contiguous_format).requires_grad_()
+        for full, d in zip(fulls, dims, strict=True)
+    ]
+    return [full.requires_grad_() for full in fulls], mine
+
+
+def check(world, function, shape, dim, hidden=11, dtype=torch.float64, **options):
+    fulls, mine = operands(world, shape, dim, hidden, dtype)
+    x, gate, up, down = fulls
+    expected = ((x @ gate).tanh() * (x @ up)) @ down
+    expected = expected / (world.size if options.get("op") == "avg" else 1)
+    actual = function(mine[0], dim, shape[dim], *mine[1:], **options)
+    assert actual.is_contiguous()
+    assert_close(actual, world.shard(expected, dim))
+    grad = world.data(*shape, dtype=dtype, seed=9)
+    wanted = torch.autograd.grad(expected, fulls, grad)
+    assert_close(
+        torch.autograd.grad(actual, mine, world.shard(grad, dim).contiguous()),
+        [world.shard(each, d) for each, d in zip(wanted, (dim, 1, 1, 0), strict=True)],
+    )
+
+
+LAYOUTS = [
+    *(((7, 8), 0), ((1, 7, 8), 1), ((4, 7, 5), 1), ((3, 1, 8), 1), ((3, 0, 8), 1), ((7, 2, 8), 0)),
+    *(((2, 200, 8), -2), ((2, 3, 70, 2, 8), 2), ((3, 7, 8), 2)),
+]
+
+
+@pytest.mark.core
+@on_ranks(3)
+def test_values_and_gradients(world):
+    for shape, dim in LAYOUTS:
+        for hidden in (2, 40):  # with 2, one rank has no columns
+            check(world, mlp, shape, dim, hidden)
+    check(world, mlp, (2, 7, 8), 1, op="avg")
+    check(world, mlp, (2, 7, 8), 1, dtype=torch.complex128)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@on_ranks(2)
+def test_one_graph(world, overlap):
+    compiled = torch.compile(mlp, fullgraph=True, dynamic=True)
+    for step, size in enumerate((13, 20, 131)):
+        with one_graph_after(step):
+            check(world, compiled, (3, size, 8), 1, overlap=overlap)
+
+
+@on_ranks(2)
+def test_autocast(world):
+    (x, gate, up, down), mine = operands(world, (2, 7, 8), 1, 6, torch.float32)
+    with torch.autocast(world.device, torch.bfloat16):
+        actual = mlp(mine[0], 1, 7, *mine[1:])
+        expected = ((x @ gate).tanh() * (x @ up)) @ down
+    assert_close(actual, world.shard(expected, 1), atol=0.05, rtol=0.05)
+    actual.sum().backward()
+    expected.sum().backward()
+    assert_close(mine[0].grad, world.shard(x.grad, 1), atol=0.05, rtol=0.05)
+
+
+@on_ranks(2)
+def test_under_torch_func(world):
+    x, weight = world.data(3, 7, 4), world.data(4, 5)
+    result = torch.vmap(lambda shard: gather_matmul(shard, 0, 7, [weight])[0])(world.shard(x, 1))
+    assert_close(result, x @ weight)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@on_ranks(2)
+def test_no_copy_of_the_whole(world, compiled):
+    for shape in [(1, 301, 64), (4, 301, 64), (4, 15, 64)]:
+        _, mine = operands(world, shape, 1, 16, torch.float32)
+        function = torch.compile(mlp, backend="aot_eager", dynamic=True) if compiled else mlp
+
+        def step():
+            result = function(mine[0], 1, shape[1], *mine[1:])  # noqa: B023
+            result.backward(result.detach())
+
+        step()
+        assert not {"fused_gather::pack", "fused_gather::unpack"} & set(profiled_names(step))
+        if world.path != "staged":  # gloo's own collectives copy
+            assert max(copied_numels(step), default=0) <= shape[0] * (shape[1] + 1) * 64 // 2
+
+
+@on_ranks(2)
+def test_mistakes(world):
+    tell_peers(world)
+    x, weight = world.data(2, 4, 8), world.data(8, 3)
+    assert_says(error_of(gather_matmul, x, 1, 8, weight, kind=TypeError), "[weight]")
+    assert_says(error_of(gather_matmul, x, 1, 8, [weight.T]), "[2, 8, 8]", "[3, 8]", "weight.T")
+    assert_says(error_of(matmul_reduce_scatter, x, weight.double(), 1), "float64", "float32")
+    assert_says(error_of(matmul_reduce_scatter, x, weight, 3), "dim 3 is out of range")
+    assert_says(error_of(matmul_reduce_scatter, x, weight, 1, op="mean"), "op is 'mean'")
+    assert_says(common_error(gather_matmul, x, 1, 7, [weight]), "rank 1 of 2 holds 4 rows")
+    unlike = x[:, : 3 + world.rank]
+    assert_says(common_error(matmul_reduce_scatter, unlike, weight, 1), "[3, 1, 2, 3]", "[4, 1,")
+    loss = matmul_reduce_scatter(x, weight.requires_grad_(), 1).sum()
+    message = error_of(loss.backward, create_graph=True, kind=NotImplementedError)
+    assert_says(message, "no second derivative")
+    assert_group_works(world)
+
+
+@contextlib.contextmanager
+def torchs_fallbacks():
+    """Stand in for its pipelines on the CPU."""
+    with (
+        torch.library._scoped_library("symm_mem", "IMPL") as library,
+        mock.patch.object(symmetric_memory, "connects", lambda *_: True),
+    ):
+        library.impl("fused_all_gather_matmul", symm_mem._fused_all_gather_matmul_fallback, "CPU")
+        fallback = symm_mem._fused_matmul_reduce_scatter_fallback
+        library.impl("fused_matmul_reduce_scatter", fallback, "CPU")
+        yield
+
+
+def count_pipelines(world, *arguments, **options):
+    names = profiled_names(lambda: check(world, mlp, *arguments, overlap=True, **options))
+    return sum(name.startswith("symm_mem::fused") for name in names)
+
+
+@on_ranks(3, paths=("staged",))
+def test_overlap_through_torchs_fallbacks(world):
+    assert count_pipelines(world, (2, 1000, 8), 1) == 0
+    with torchs_fallbacks():
+        assert count_pipelines(world, (2, 1000, 8), 1) == 4
+        assert count_pipelines(world, (2, 100, 8), 1) == 0
+        # Rank 2 alone is below the limit, or has no rows.
+        assert count_pipelines(world, (1, 3 * pipelined.FEWEST_ROWS_OF_A_RANK - 2, 8), 1) == 4
+        assert count_pipelines(world, (300, 2, 2, 8), 1, op="avg") == 4
+
+
+@on_ranks(2, paths=("cuda",))
+def test_overlap_through_the_real_pipeline(world):
+    assert isinstance(symmetric_memory.linked_gpus(torch.empty(0, device="cuda").device), set)
+    os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
+    symmetric_memory._connected.clear()
+    try:
+        for shape in [(2, 1001, 64), (1, 2048, 64)]:
+            assert count_pipelines(world, shape, 1, 32) == 4
+    finally:
+        symmetric_memory._connected.clear()
+
+
+@on_ranks(2, paths=("cuda",))
+def test_in_a_cuda_graph(world):
+    _, mine = operands(world, (2, 201, 8), 1, 6, torch.float32)
+    with torch.no_grad():
+        mlp(mine[0], 1, 201, *mine[1:])
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            result = mlp(mine[0], 1, 201, *mine[1:])
+        mine[0].mul_(2)
+        graph.replay()
+        assert_close(result, mlp(mine[0], 1, 201, *mine[1:]))
