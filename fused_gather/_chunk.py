@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from fused_gather._torch import names
+from fused_gather._torch import names, short_shards
 
 # Under tracing, any `int` that stands for a length may be a SymInt.
 
@@ -22,9 +22,14 @@ def shard_extent(size: int, num_ranks: int, rank: int) -> tuple[int, int]:
         return min(size - start, rows), start
     if names.statically_known_true(rows * num_ranks == size):
         return rows, rank * rows
-    # One guard, true for every size > num_ranks ** 2, keeps min and max out of all later shapes.
-    if names.guard_or_false(size > (num_ranks - 1) * rows):
-        return (rows if rank < num_ranks - 1 else size - rank * rows), rank * rows
+    # One guard, alike on all ranks and true for every size > num_ranks ** 2, keeps min and max out
+    # of all later shapes. An exported program has no second graph to turn to.
+    if not names.has_static_value(size):
+        last_rows = size - (num_ranks - 1) * rows
+        if torch.compiler.is_exporting() or names.guard_or_false(last_rows < 2):
+            short_shards.stop_guarding()
+        elif names.guard_or_false(last_rows >= 2):
+            return (rows if rank < num_ranks - 1 else last_rows), rank * rows
     start = _min(size, rank * rows)
     return _min(size - start, rows), start
 

@@ -1,5 +1,7 @@
 // The ops that do not communicate: take_shard, and the staged transport's own steps, for graphs
 // that hold torch's collective between them.
+#include <ATen/ops/empty.h>
+
 #include "ops/define.h"
 #include "row_copy/row_copy.h"
 #include "transport/staged/buffers.h"
@@ -50,6 +52,19 @@ at::Tensor pad_shard(
   return slot;
 }
 
+// pad_shard's checks alone, for a compiled kernel that writes the slot itself.
+void check_shard_shape(
+    at::IntArrayRef shape,
+    int64_t dim,
+    int64_t size,
+    at::Device device,
+    std::string_view group_name) {
+  const Group group(group_name);
+  const at::Tensor like = at::empty({}).expand(shape);
+  AllGather{like, dim, size}.plan(group.member);
+  compare_settings(group, device.type());
+}
+
 at::Tensor pack(const at::Tensor& tensor, int64_t dim, int64_t num_ranks, int64_t slot_numel) {
   check_tensor(tensor);
   dim = wrap_dim(tensor.sizes(), dim);
@@ -95,6 +110,9 @@ TORCH_LIBRARY_FRAGMENT(fused_gather, m) {
   define(
       m, "_pad_shard", "Tensor shard, int dim, SymInt size, SymInt slot_numel, str group_name",
       pad_shard);
+  m.def(
+      "_check_shard(SymInt[] shape, int dim, SymInt size, Device device, str group_name) -> ()",
+      torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, check_shard_shape));
   define(m, "_pack", "Tensor tensor, int dim, int num_ranks, SymInt slot_numel", pack);
   define(
       m, "_pack_shards", "Tensor tensor, int dim, SymInt rows, SymInt slot_numel, str group_name",

@@ -8,8 +8,8 @@ from torch import Tensor
 from fused_gather import _groups
 from fused_gather._arguments import check_dim
 from fused_gather._native import native
-from fused_gather._ops.row import Call, Row
-from fused_gather._torch import cache_key, compiler, names
+from fused_gather._ops.row import Call, Row, ops
+from fused_gather._torch import cache_key, compiler, names, slot_fusion
 
 
 def register(row: Row) -> None:
@@ -27,6 +27,8 @@ def register(row: Row) -> None:
 def _prepare_to_compile(call: Call) -> None:
     """Runs before the compiler reads its caches or its lowerings."""
     compiler.apply_patches()
+    if call.row.op is ops._pad_shard.default:
+        slot_fusion.register()
     if call.row.is_started:
         compiler.register_collective(call.row.op)
     if call.row.started is not None:
@@ -45,3 +47,7 @@ def _prepare_to_compile(call: Call) -> None:
     device = call.input.device
     if native.is_plain_collective(device, call.input.dtype) and not torch.compiler.is_exporting():
         native.compare_settings(call.group_name, device)
+
+
+# It has no tensor and no result, and so no row.
+torch.library.register_fake(ops._check_shard.default.name(), lambda *_: None)

@@ -4,10 +4,10 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from fused_gather._torch import names, passes, tiling
+from fused_gather._torch import names, passes, short_shards, tiling
 from fused_gather._torch.patch import Patch
 
-PATCHES = [*passes.PATCHES, *([tiling.PATCH] if tiling.IS_NEEDED else [])]
+PATCHES = [*passes.PATCHES, short_shards.PATCH, *([tiling.PATCH] if tiling.IS_NEEDED else [])]
 _undos: dict[Patch, Callable[[], None]] = {}
 
 
@@ -24,6 +24,7 @@ def apply_patches() -> None:
 
 def undo_patches() -> None:
     """The next trace of one of our ops applies them again."""
+    short_shards.undo()
     while _undos:
         _undos.popitem()[1]()
 

@@ -50,12 +50,14 @@ is_concrete_int = find("torch.fx.experimental.symbolic_shapes:is_concrete_int")
 has_static_value = find("torch.fx.experimental.symbolic_shapes:has_static_value")
 guard_scalar = find("torch.fx.experimental.symbolic_shapes:guard_scalar")
 get_proxy_mode = find("torch.fx.experimental.proxy_tensor:get_proxy_mode")
+enable_python_dispatcher = find("torch._dispatch.python:enable_python_dispatcher")
 FakeTensor = find("torch._subclasses.fake_tensor:FakeTensor")
 FunctionalTensor = find("torch._subclasses.functional_tensor:FunctionalTensor")
 FunctionalTensorMode = find("torch._subclasses.functional_tensor:FunctionalTensorMode")
 TracingContext = find("torch._guards:TracingContext")
 GlobalStateSource = find("torch._dynamo.source:GlobalStateSource")
 lookup_backend = find("torch._dynamo:lookup_backend")
+shape_config = find("torch.fx.experimental._config")
 functorch_config = find("torch._functorch.config")
 inductor_config = find("torch._inductor.config")
 
@@ -93,3 +95,17 @@ InputDim = find("torch.distributed.tensor._ops._view_ops:InputDim")
 
 def argument_names(op: Any) -> tuple[str, ...]:
     return tuple(argument.name for argument in op._schema.arguments)
+
+
+def has_hint(length: Any) -> bool:
+    return isinstance(length, int) or length.node.has_hint()
+
+
+def hint_of(length: Any) -> int:
+    """Its value in the call that is being traced. It adds no guard."""
+    return length if isinstance(length, int) else int(length.node.hint)
+
+
+def sort_topologically(graph: Any) -> None:
+    # Found late: the import takes seconds, and eager users never need it.
+    find("torch._inductor.pattern_matcher:stable_topological_sort")(graph)

@@ -3,11 +3,16 @@
 import functools
 import inspect
 import pkgutil
+import types
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from fused_gather._torch import unsupported
+
+
+def _forward(*args: Any, _replacement: Any, _original: Any, **kwargs: Any) -> Any:
+    return _replacement(_original, *args, **kwargs)
 
 
 @dataclass(frozen=True)
@@ -18,6 +23,8 @@ class Patch:
     parameters: str
     # Called with the original, then the original's arguments.
     replacement: Callable[..., Any]
+    # Changes the function itself, for one that users hold by a name or a partial of their own.
+    in_place: bool = False
 
     def find(self) -> tuple[Any, Any]:
         """The owner and what it holds now. Raises unless that is what the patch was written for."""
@@ -36,6 +43,8 @@ class Patch:
         """Returns the undo."""
         owner, held = self.find()
         original = getattr(owner, self.name)
+        if self.in_place:
+            return self._apply_in_place(original)
 
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -44,6 +53,20 @@ class Patch:
         wrapper.fused_gather_patch = self  # type: ignore[attr-defined]
         setattr(owner, self.name, staticmethod(wrapper) if type(held) is staticmethod else wrapper)
         return lambda: setattr(owner, self.name, held)
+
+    def _apply_in_place(self, function: Any) -> Callable[[], None]:
+        code, keywords = function.__code__, function.__kwdefaults__
+        original = types.FunctionType(code, function.__globals__, None, function.__defaults__)
+        original.__kwdefaults__ = keywords
+        function.__signature__ = inspect.signature(function)
+        function.__code__ = _forward.__code__
+        function.__kwdefaults__ = {"_replacement": self.replacement, "_original": original}
+
+        def undo() -> None:
+            function.__code__, function.__kwdefaults__ = code, keywords
+            del function.__signature__
+
+        return undo
 
     def is_applied(self) -> bool:
         owner, _ = self.find()

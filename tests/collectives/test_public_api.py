@@ -26,10 +26,10 @@ SIGNATURES = {
     ),
     "gather_matmul": "(shard, dim, size, weights, group=None, *, overlap=False)",
     "matmul_reduce_scatter": "(tensor, weight, dim, group=None, *, op='sum', overlap=False)",
-    "enable": "(*, exchange_sizes=False)",
+    "enable": "(*, exchange_sizes=False, keep_sharded=False)",
     "disable": "()",
     "is_enabled": "()",
-    "enabled": "(*, exchange_sizes=False)",
+    "enabled": "(*, exchange_sizes=False, keep_sharded=False)",
 }
 SCHEMAS = [
     "fused_gather::gather_unpad(Tensor shard, int dim, SymInt size, str group_name) -> Tensor"

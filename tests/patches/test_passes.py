@@ -1,5 +1,7 @@
 """No compiler pass may merge, fold, drop or misread a collective."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed._functional_collectives as funcol
@@ -117,6 +119,9 @@ def test_inductors_options_for_collectives(world, name):
         assert torch.__version__ < "2.16", f"{missing} has gone"
         return
 
+    if name == "overlap, measured" and world.device == "cpu":
+        return  # it measures with CUDA events
+
     def function(a, b):
         x, y = reduce_scatter_unpad(a, 0), reduce_scatter_unpad(b, 0)
         sizes = [4, 3]
@@ -124,6 +129,8 @@ def test_inductors_options_for_collectives(world, name):
         return x, y, gather_unpad(x, 0, 7), gather_unpad(y, 0, 7), gather_ragged(y, 0, sizes), moved
 
     a, b = world.data(7, 4), world.data(7, 4, seed=1) * 100
-    results = torch.compile(function, fullgraph=True, options=OPTIONS[name])(a, b)
+    # The overlap scheduler asks for a GPU's bandwidth, whatever the device.
+    with mock.patch("torch.utils._runtime_estimation.get_gpu_dram_gbps", lambda: 1000):
+        results = torch.compile(function, fullgraph=True, options=OPTIONS[name])(a, b)
     expected = world.shard(a, 0), world.shard(b, 0), a, b, b, world.shard(a, 1)
     assert_close(results, tuple(2 * each for each in expected))

@@ -35,10 +35,23 @@ def _global_shape(local: Tensor, mesh: DeviceMesh, sharded: dict[int, Any]) -> l
     return shape
 
 
-def _global_strides(local: Tensor, shape: Sequence[int]) -> tuple[int, ...]:
+def global_strides(local: Tensor, shape: Sequence[int]) -> tuple[int, ...]:
     """Dense, and in the local tensor's order of dims."""
-    order = range(local.dim()) if local.is_contiguous() else local.dim_order()
-    return torch.empty_permuted(shape, list(order), device="meta").stride()
+    order = list(range(local.dim()))
+    if not local.is_contiguous():
+        order = _dims_by_stride(local)
+    strides, step = [0] * len(order), 1
+    for dim in reversed(order):
+        strides[dim], step = step, step * shape[dim]
+    return tuple(strides)
+
+
+def _dims_by_stride(tensor: Tensor) -> list[int]:
+    """As `dim_order()`, which Dynamo cannot trace."""
+    order: list[int] = []
+    for dim in range(tensor.dim()):
+        order.insert(sum([1 for other in order if tensor.stride(other) >= tensor.stride(dim)]), dim)
+    return order
 
 
 def _forward(
@@ -61,11 +74,11 @@ def _forward(
         if names.are_we_tracing():
             raise RuntimeError(
                 f"DTensor.from_local with placements {tuple(placements)} cannot exchange sizes "
-                "under torch.compile; pass use_local_output=False to the parallel styles, or give "
-                "from_local the shape and stride"
+                "under torch.compile; call fused_gather.enable(keep_sharded=True) before "
+                "parallelize_module, or give from_local the shape and stride"
             )
         shape = torch.Size(_global_shape(local, mesh, sharded))
-        stride = _global_strides(local, shape)
+        stride = global_strides(local, shape)
     return original(ctx, local, mesh, placements, run_check, shape, stride, *rest)
 
 

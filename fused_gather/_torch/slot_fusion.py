@@ -1,0 +1,43 @@
+"""Lets the kernel that makes a shard write it straight into its slot."""
+
+import functools
+import math
+import types
+from typing import Any
+
+import torch
+
+from fused_gather._torch import names
+
+
+@functools.cache
+def register() -> None:
+    """Replaces the opaque `_pad_shard` by its check, and a concatenation with zeros."""
+    # Found late: the import takes seconds, and eager users never need it.
+    lowering, ir = names.find("torch._inductor.lowering"), names.find("torch._inductor.ir")
+    virtualized = names.find("torch._inductor.virtualized:V")
+    pad_shard = torch.ops.fused_gather._pad_shard.default
+    check = torch.fx.node.has_side_effect(torch.ops.fused_gather._check_shard.default)
+
+    @lowering.register_lowering(pad_shard, type_promotion_kind=None)
+    def _(shard: Any, dim: int, size: Any, slot_numel: Any, group_name: str) -> Any:
+        sizevars, shape, device = virtualized.graph.sizevars, shard.get_size(), shard.get_device()
+        tail = slot_numel - math.prod(shape)
+        # The guard holds for every valid call. It keeps an invalid one within the slot.
+        if not (_is_unwritten(ir, shard) and sizevars.guard_or_false(tail >= 0)):
+            return lowering.fallback_handler(pad_shard)(shard, dim, size, slot_numel, group_name)
+        ir.FallbackKernel.create(check, list(shape), dim, size, device, group_name)
+        flat = lowering.view(shard, [math.prod(shape)])
+        if sizevars.statically_known_equals(tail, 0):
+            return flat
+        zeros = lowering.full([tail], 0, dtype=shard.get_dtype(), device=device)
+        # It asks the node, which it takes for a cat's, whether any input is channels-last.
+        with virtualized.graph.set_current_node(types.SimpleNamespace(args=([],), meta={})):
+            return ir.TensorBox(ir.ConcatKernel.create([flat, zeros], 0))
+
+
+def _is_unwritten(ir: Any, tensor: Any) -> bool:
+    """Whether Inductor computes it itself. A library's result needs the copy either way."""
+    while isinstance(tensor, ir.MutableBox | ir.BaseView):
+        tensor = tensor.data
+    return isinstance(tensor, ir.Pointwise | ir.ComputedBuffer)
