@@ -26,17 +26,21 @@ def shard_extent(size: int, num_ranks: int, rank: int) -> tuple[int, int]:
     # of all later shapes. An exported program has no second graph to turn to.
     if not names.has_static_value(size):
         last_rows = size - (num_ranks - 1) * rows
-        if torch.compiler.is_exporting() or names.guard_or_false(last_rows < 2):
+        if short_shards.is_exporting() or names.guard_or_false(last_rows < 2):
             short_shards.stop_guarding()
         elif names.guard_or_false(last_rows >= 2):
             return (rows if rank < num_ranks - 1 else last_rows), rank * rows
     start = _min(size, rank * rows)
-    return _min(size - start, rows), start
+    return _max(0, _min(size - rank * rows, rows)), start
 
 
 def _min(a: int, b: int) -> int:
     # Dynamo cannot trace sym_min of two constants, and outside Dynamo min() would add a guard.
     return min(a, b) if isinstance(a, int) and isinstance(b, int) else torch.sym_min(a, b)
+
+
+def _max(a: int, b: int) -> int:
+    return max(a, b) if isinstance(a, int) and isinstance(b, int) else torch.sym_max(a, b)
 
 
 def shape_with(shape: Sequence[int], dim: int, rows: int) -> list[int]:

@@ -67,6 +67,7 @@ def _switch_to(options: _Options | None) -> None:
         dtensor.styles.warn_if_too_late()
     # Stock graphs have no guard that could notice the switch.
     torch.compiler.reset()
+    dtensor.reductions.forget_plans()
     while _undos:
         _undos.pop()()
     if patches:

@@ -49,6 +49,7 @@ statically_known_true = find("torch.fx.experimental.symbolic_shapes:statically_k
 is_concrete_int = find("torch.fx.experimental.symbolic_shapes:is_concrete_int")
 has_static_value = find("torch.fx.experimental.symbolic_shapes:has_static_value")
 guard_scalar = find("torch.fx.experimental.symbolic_shapes:guard_scalar")
+disable_tracing = find("torch.fx.experimental.proxy_tensor:disable_proxy_modes_tracing")
 get_proxy_mode = find("torch.fx.experimental.proxy_tensor:get_proxy_mode")
 enable_python_dispatcher = find("torch._dispatch.python:enable_python_dispatcher")
 FakeTensor = find("torch._subclasses.fake_tensor:FakeTensor")
@@ -90,6 +91,8 @@ CommDebugMode = find("torch.distributed.tensor.debug:CommDebugMode")
 # DTensor
 StridedShard = find("torch.distributed.tensor.placement_types:_StridedShard")
 local_tensor_mode = find("torch.distributed._local_tensor:local_tensor_mode")
+clear_plan_cache = find("torch._C:_clear_DTensor_sharding_propagator_cache")
+DispatchKey = find("torch._C:DispatchKey")
 InputDim = find("torch.distributed.tensor._ops._view_ops:InputDim")
 
 

@@ -24,7 +24,10 @@ def _current_shape_env() -> Any:
 
 class _InMarkedTraces:
     def __bool__(self) -> bool:
-        return (shape_env := _current_shape_env()) is not None and shape_env in _shape_envs
+        shape_env = _current_shape_env()
+        # Where guards are suppressed, torch wants the example's answer. AOTAutograd would otherwise
+        # take every saved stride for changed, and fix it at the example's.
+        return shape_env in _shape_envs and not shape_env._suppress_guards_tls()
 
 
 @torch.compiler.assume_constant_result
@@ -34,6 +37,12 @@ def stop_guarding() -> None:
         _shape_envs.add(shape_env)
         if names.shape_config.backed_size_oblivious is False:
             names.shape_config.backed_size_oblivious = _InMarkedTraces()
+
+
+@torch.compiler.assume_constant_result
+def is_exporting() -> bool:
+    """Where Dynamo 2.11 traces torch's own function, that is always true."""
+    return torch.compiler.is_exporting()
 
 
 def undo() -> None:

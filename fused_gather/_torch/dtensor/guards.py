@@ -1,15 +1,19 @@
-"""Keeps compiled DTensor graphs from being reused where they would be wrong."""
+"""Keeps compiled DTensor graphs from being reused where they would be wrong, and only there."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 import torch.distributed as dist
+from torch.distributed.tensor import DTensor, Replicate
 
 from fused_gather._torch import names
 from fused_gather._torch.cache_key import lowering_key
+from fused_gather._torch.dtensor.from_local import global_strides
 from fused_gather._torch.patch import Patch
 
 NAMES = [names.is_concrete_int]
+_LONG = 1 << 40
 
 
 def _constants(values: Sequence[Any]) -> list[tuple[int, int]]:
@@ -46,7 +50,48 @@ def _extend_cache_key(
     details.fused_gather = lowering_key(), dist.get_rank() if dist.is_initialized() else None
 
 
+def _shardable_at_any_length(
+    original: Callable[..., bool], shape: Sequence[int], *args: Any, **kwargs: Any
+) -> bool:
+    """Torch gathers a dim that is shorter than the mesh, and so guards on that for every op."""
+    long = [_LONG if isinstance(size, torch.SymInt) and _may_vary(size) else size for size in shape]
+    return original(long, *args, **kwargs)
+
+
+def _keep_forward_strides(original: Callable[..., Any], ctx: Any, grad: Any) -> Any:
+    """The backward of to_local() guesses the whole's strides from the shard's, and compares them
+    with the true ones, which guards on whether the length is even."""
+    spec = ctx.dtensor_spec
+    if grad is None or not any(
+        p.is_shard() and _may_vary(spec.shape[p.dim]) for p in spec.placements
+    ):
+        return original(ctx, grad)
+    grad = grad.contiguous()
+    placements = ctx.grad_placements or [
+        Replicate() if p.is_partial() else p for p in spec.placements
+    ]
+    stride = global_strides(grad, spec.shape)
+    return DTensor.from_local(grad, spec.mesh, placements, shape=spec.shape, stride=stride), None
+
+
+def _may_vary(size: int) -> bool:
+    return names.has_hint(size) and not names.has_static_value(size)
+
+
 PATCHES = [
+    Patch(
+        "torch.distributed.tensor._api:_ToTorchTensor",
+        "backward",
+        "ctx, grad_output",
+        _keep_forward_strides,
+    ),
+    Patch(
+        "torch.distributed.tensor._ops.utils",
+        "is_tensor_shardable",
+        "shape, spec, ...",
+        _shardable_at_any_length,
+        in_place=True,
+    ),
     Patch(
         "torch._dynamo.guards:GuardBuilder",
         "DTENSOR_SPEC_MATCH",

@@ -52,22 +52,41 @@ _SPLIT_GUARD = Patch(
 )
 
 
+def _infer_without_tracing(original: Callable[..., Any], propagator: Any, op_schema: Any) -> Any:
+    """To learn a result's shape, DTensor runs the op on whole, empty tensors. If that is traced and
+    the graph reads a size off it, it runs for real: an embedding then looks up garbage."""
+    with names.disable_tracing():
+        return original(propagator, op_schema)
+
+
+_STRAY_OPS = Patch(
+    "torch.distributed.tensor._sharding_prop:ShardingPropagator",
+    "_propagate_tensor_meta_non_cached",
+    "self, op_schema",
+    _infer_without_tracing,
+)
+
+
 def needed() -> list[Patch]:
     shims = [
         (_SIZE_RECURSION, TORCH_VERSION < (2, 16)),
+        (_STRAY_OPS, TORCH_VERSION < (2, 12)),
         (_SPLIT_GUARD, TORCH_VERSION >= (2, 12)),
     ]
     return [patch for patch, is_needed in shims if is_needed]
 
 
 # The setting has lived in each of these.
-_ONE_RANK_CONFIGS = [
-    config
-    for config in map(names.find, ["torch.compiler.config", "torch.distributed.config"])
-    if names.exists(config) and hasattr(config, "compile_on_one_rank")
-]
+_ONE_RANK_CONFIG = next(
+    (
+        config
+        for config in map(names.find, ["torch.compiler.config", "torch.distributed.config"])
+        if names.exists(config) and hasattr(config, "compile_on_one_rank")
+    ),
+    None,
+)
 
 
 def compiles_on_one_rank() -> bool:
     """In this mode graphs must not name a rank or a group, and our ops do."""
-    return bool(_ONE_RANK_CONFIGS) and _ONE_RANK_CONFIGS[0].compile_on_one_rank
+    return _ONE_RANK_CONFIG is not None and _ONE_RANK_CONFIG.compile_on_one_rank

@@ -1,0 +1,193 @@
+"""Ordinary ops on a sharded sequence or vocabulary, against the unsharded result."""
+
+import copy
+import functools
+import random
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_module
+from torch.distributed.tensor.experimental import local_map
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.testing import assert_close
+
+import fused_gather
+from tests.support.compiling import Recorder, calls, one_graph_after
+from tests.support.errors import assert_says, error_of
+from tests.support.models import assert_same_gradients, whole
+from tests.support.world import on_ranks
+
+ONE_PATH = ("staged", "cuda")
+# Made before enable(), as a decorator would.
+local_sin = local_map(torch.sin, [Shard(1)], ([Shard(1)],))
+
+
+def check(world, function, reference, shape, *placements):
+    full = world.data(*shape, seed=shape[1]).requires_grad_()
+    sharded = world.distribute(full.detach(), *placements).requires_grad_()
+    actual, expected = whole(function(sharded)), reference(full)
+    assert_close(actual, expected)
+    if expected.requires_grad:
+        grad = world.data(*expected.shape)
+        actual.backward(grad)
+        expected.backward(grad)
+        assert_close(whole(sharded.grad), full.grad, atol=1e-4, rtol=1e-4)
+
+
+def check_one_graph(world, function, reference, *placements, lengths=(23, 22, 24, 39), **options):
+    torch.compiler.reset()
+    options = {"backend": "aot_eager"} | options
+    compiled = torch.compile(function, dynamic=True, fullgraph=True, **options)
+    for step, length in enumerate(lengths):
+        with one_graph_after(step):
+            check(world, compiled, reference, (3, length, 4), *(placements or [Shard(1)]))
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@on_ranks(2, paths=ONE_PATH)
+def test_a_replicated_weight(world, backend):
+    fused_gather.enable()
+    unsharded = nn.Sequential(nn.Linear(4, 6), nn.Linear(5, 6, bias=False)).to(world.device)
+    sharded = distribute_module(copy.deepcopy(unsharded), world.mesh)
+
+    def function(model, x):
+        return model[0](x) @ model[1].weight
+
+    functions = (functools.partial(function, model) for model in (sharded, unsharded))
+    check_one_graph(world, *functions, backend=backend)
+    assert_same_gradients(sharded, unsharded)
+
+
+@pytest.mark.core
+@on_ranks(4, paths=ONE_PATH)
+def test_means(world):
+    fused_gather.enable()
+    check_one_graph(world, lambda x: x.mean(1), lambda x: x.mean(1))
+    check_one_graph(world, lambda x: x.mean(), torch.mean, Shard(1), Shard(1))
+
+
+@pytest.mark.core
+@on_ranks(2, paths=ONE_PATH)
+def test_greedy_decoding(world):
+    fused_gather.enable()
+    head = nn.Linear(4, 23).to(world.device)
+    sharded = parallelize_module(
+        copy.deepcopy(head), world.mesh, ColwiseParallel(use_local_output=False)
+    )
+    check_one_graph(
+        world, lambda x: sharded(x).argmax(-1), lambda x: head(x).argmax(-1), Replicate()
+    )
+
+
+REDUCTIONS = {
+    "argmax": lambda x: x.argmax(1),
+    "argmin": lambda x: x.argmin(),
+    "max": lambda x: x.max(-2).indices,
+    "min": lambda x: x.detach().min(),
+    "amax": lambda x: x.amax((0, 1)),
+    "amin": lambda x: x.amin(1, keepdim=True),
+    "norm": lambda x: torch.linalg.vector_norm(x.detach(), torch.inf, 1),
+    "sum": lambda x: x.sum(1),
+    "mean": lambda x: x.mean(1),
+    "var": lambda x: x.var(),
+    "logsumexp": lambda x: x.logsumexp(1),
+}
+
+
+@pytest.mark.core
+@on_ranks(4, paths=ONE_PATH)
+def test_reductions_with_an_empty_shard(world):
+    fused_gather.enable()
+    for function in REDUCTIONS.values():
+        for length in (1, 5):
+            check(world, function, function, (3, length, 4), Shard(1))
+        check(world, function, function, (3, 3, 4), Shard(1), Shard(1))
+
+
+@on_ranks(2, paths=("staged",))
+def test_stock_torch_fails_these(world):
+    x = world.distribute(world.data(3, 1), Shard(1))
+    if world.rank == 1:  # before any collective
+        error_of(x.amax, 1, kind=IndexError)
+    assert local_sin(world.distribute(world.data(3, 5), Shard(1))).size(1) != 5
+    linear = distribute_module(nn.Linear(4, 6), world.mesh)
+    compiled = torch.compile(lambda x: linear(x), dynamic=True, fullgraph=True, backend="aot_eager")
+    with pytest.raises(RuntimeError):
+        for step, length in enumerate((21, 23)):
+            with one_graph_after(step):
+                compiled(world.distribute(world.data(3, length, 4), Shard(1)))
+
+
+@pytest.mark.core
+@on_ranks(2, paths=ONE_PATH)
+def test_an_embedding_makes_no_stray_lookup(world):
+    fused_gather.enable()
+    table, recorder = nn.Embedding(24, 4).to(world.device), Recorder()
+    sharded = parallelize_module(
+        copy.deepcopy(table), world.mesh, RowwiseParallel(input_layouts=Replicate())
+    )
+    ids = torch.randint(24, (1, 12)).to(world.device)
+    torch._dynamo.mark_dynamic(ids, 1)
+    with torch.no_grad():
+        assert_close(torch.compile(sharded, fullgraph=True, backend=recorder)(ids), table(ids))
+    assert len(calls(recorder.forward[0], "aten.embedding.default")) == 1
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("exchange_sizes", [False, True])
+@on_ranks(2, paths=ONE_PATH)
+def test_local_map_keeps_a_length(world, exchange_sizes):
+    fused_gather.enable(exchange_sizes=exchange_sizes)
+    functions = (lambda x: local_sin(x).mean()), (lambda x: x.sin().mean())
+    for length in (1, 5, 6):
+        check(world, *functions, (3, length, 4), Shard(1))
+    check_one_graph(world, *functions)
+    moved = local_map(lambda x: x.transpose(0, 1), [Shard(0)], ([Shard(1)],))
+    check(world, moved, lambda x: x.transpose(0, 1), (3, 5, 4), Shard(1))
+
+
+@on_ranks(2, paths=ONE_PATH)
+def test_local_map_refuses_to_guess(world):
+    fused_gather.enable()
+    doubled = local_map(lambda x: x.repeat_interleave(2, 1), [Shard(1)], ([Shard(1)],))
+    check(world, doubled, lambda x: x.repeat_interleave(2, 1), (3, 6, 4), Shard(1))
+    message = error_of(doubled, world.distribute(world.data(3, 7), Shard(1)))
+    assert_says(message, "length of dim 1", "of [7]", "DTensor.from_local(..., shape=")
+
+
+def to(placement):
+    return lambda x, _: x.redistribute(placements=[placement]) if isinstance(x, DTensor) else x
+
+
+STEPS = [
+    *(to(placement) for placement in (Shard(1), Shard(2), Replicate())),
+    lambda x, weight: x @ weight,
+    lambda x, weight: nn.functional.linear(x, weight, weight[0]),
+    lambda x, _: x.tanh() + x,
+    lambda x, _: x - x.mean(1, keepdim=True),
+    lambda x, _: x / (1 + x.detach().abs().amax(1, keepdim=True)),
+    lambda x, _: x.softmax(1),
+    lambda x, _: nn.functional.layer_norm(x, [4]),
+    lambda x, _: x + x.argmax(1, keepdim=True),
+]
+
+
+@pytest.mark.parametrize(
+    "seed", [0, 1, *(pytest.param(s, marks=pytest.mark.slow) for s in range(2, 12))]
+)
+@on_ranks(2, paths=("staged",))
+def test_random_chains(world, seed):
+    fused_gather.enable()
+    choose = random.Random(seed)
+    steps, weight = choose.choices(STEPS, k=5), nn.Parameter(world.data(4, 4))
+
+    def chain(weight, x):
+        for step in steps:
+            x = step(x, weight)
+        return x
+
+    replicated = nn.Parameter(world.distribute(weight.detach(), Replicate()))
+    functions = [functools.partial(chain, each) for each in (replicated, weight)]
+    check_one_graph(world, *functions, lengths=[21, *choose.sample(range(5, 60), 4)])
