@@ -7,7 +7,7 @@ from typing import Any
 from fused_gather._torch import names, passes, short_shards, tiling
 from fused_gather._torch.patch import Patch
 
-PATCHES = [*passes.PATCHES, short_shards.PATCH, *([tiling.PATCH] if tiling.IS_NEEDED else [])]
+PATCHES = [*passes.PATCHES, *short_shards.PATCHES, *([tiling.PATCH] if tiling.IS_NEEDED else [])]
 _undos: dict[Patch, Callable[[], None]] = {}
 
 

@@ -62,6 +62,25 @@ def _allow_an_empty_divisor(original: Callable[..., Any], node: Any, other: Any)
         other._hint = 0
 
 
-PATCH = Patch(
-    "torch.fx.experimental.sym_node:SymNode", "mod", "self, other", _allow_an_empty_divisor
-)
+def _make_symbols_as_before(
+    original: Callable[..., Any], shape_env: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """AOTAutograd converts the inputs again. A size of 1 must not become a symbol only then."""
+    if shape_env not in _shape_envs:
+        return original(shape_env, *args, **kwargs)
+    _shape_envs.remove(shape_env)
+    try:
+        return original(shape_env, *args, **kwargs)
+    finally:
+        _shape_envs.add(shape_env)
+
+
+PATCHES = [
+    Patch("torch.fx.experimental.sym_node:SymNode", "mod", "self, other", _allow_an_empty_divisor),
+    Patch(
+        "torch.fx.experimental.symbolic_shapes:ShapeEnv",
+        "_produce_dyn_sizes_from_int_tuple",
+        "self, tensor_size, ...",
+        _make_symbols_as_before,
+    ),
+]

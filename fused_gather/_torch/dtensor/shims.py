@@ -70,7 +70,7 @@ _STRAY_OPS = Patch(
 def needed() -> list[Patch]:
     shims = [
         (_SIZE_RECURSION, TORCH_VERSION < (2, 16)),
-        (_STRAY_OPS, TORCH_VERSION < (2, 12)),
+        (_STRAY_OPS, TORCH_VERSION < (2, 13)),
         (_SPLIT_GUARD, TORCH_VERSION >= (2, 12)),
     ]
     return [patch for patch, is_needed in shims if is_needed]

@@ -1,0 +1,170 @@
+"""Default plans under `enable(keep_sharded=True)`."""
+
+import contextlib
+import copy
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor.debug import CommDebugMode
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    ParallelStyle,
+    PrepareModuleInput,
+    PrepareModuleInputOutput,
+    PrepareModuleOutput,
+    RowwiseParallel,
+    SequenceParallel,
+    loss_parallel,
+    parallelize_module,
+)
+from torch.nn.functional import cross_entropy
+from torch.testing import assert_close
+
+import fused_gather
+from tests.support.compiling import one_graph_after
+from tests.support.errors import assert_says, error_of
+from tests.support.models import assert_same_gradients, whole
+from tests.support.world import on_ranks
+
+slow = pytest.mark.slow
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.up, self.down = nn.LayerNorm(32), nn.Linear(32, 51), nn.Linear(51, 32)
+
+    def forward(self, x):
+        return x + self.down(self.up(self.norm(x)).tanh())
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(23, 32), nn.Linear(32, 23)
+        self.blocks = nn.Sequential(Block(), Block())
+
+    def forward(self, tokens):
+        return self.head(self.blocks(self.embedding(tokens)))
+
+
+PLAN = {
+    "embedding": RowwiseParallel(input_layouts=Replicate(), output_layouts=Shard(1)),
+    "blocks.*.norm": SequenceParallel(use_local_output=True),
+    "blocks.*.up": ColwiseParallel(input_layouts=Shard(1)),
+    "blocks.*.down": RowwiseParallel(output_layouts=Shard(1)),
+    "head": ColwiseParallel(input_layouts=Shard(1)),
+}
+
+
+def train(world, mesh, compiled, checkpointed=False, fsdp_mesh=None):
+    fused_gather.enable(keep_sharded=True)
+    unsharded = Model().to(world.device)
+    model = parallelize_module(copy.deepcopy(unsharded), mesh, PLAN)
+    options = {"backend": "aot_eager", "dynamic": True, "fullgraph": True}
+    for index, block in enumerate(model.blocks):
+        block = checkpoint_wrapper(block) if checkpointed else block
+        block = torch.compile(block, **options) if compiled == "blocks" else block
+        model.blocks[index] = fully_shard(block, mesh=fsdp_mesh) if fsdp_mesh else block
+    model = fully_shard(model, mesh=fsdp_mesh) if fsdp_mesh else model
+    run = torch.compile(model, **options) if compiled == "whole" else model
+    for step, length in enumerate((13, 18, 27)):
+        tokens = torch.randint(23, (3, length)).to(world.device)
+        expected = cross_entropy(unsharded(tokens).flatten(0, 1), tokens.flatten())
+        with one_graph_after(step):
+            logits = run(tokens)
+            with loss_parallel():
+                loss = cross_entropy(logits.flatten(0, 1), tokens.flatten())
+                loss.backward()
+        expected.backward()
+        assert_close(whole(loss), expected)
+        assert_same_gradients(model, unsharded)
+
+
+@pytest.mark.parametrize(
+    ("compiled", "checkpointed"),
+    [
+        pytest.param("no", False, marks=pytest.mark.core),
+        pytest.param("whole", False, marks=pytest.mark.core),
+        pytest.param("whole", True, marks=slow),
+        pytest.param("blocks", True, marks=pytest.mark.core),
+    ],
+)
+@on_ranks(2, paths=("staged", "cuda"))
+def test_an_odd_length_width_and_vocabulary(world, compiled, checkpointed):
+    train(world, world.mesh, compiled, checkpointed)
+
+
+@pytest.mark.parametrize("compiled", ["no", pytest.param("blocks", marks=slow)])
+@on_ranks(4, paths=("staged", "cuda"))
+def test_with_fsdp2(world, compiled):
+    train(world, world.mesh_2d["tp"], compiled, True, world.mesh_2d["dp"])
+
+
+class OwnStyle(ParallelStyle):
+    """Shares no code with torch's."""
+
+    use_local_output = True
+
+    def _apply(self, module, mesh):
+        def hook(module, inputs, output):
+            output = output.redistribute(placements=[Shard(1)])
+            return output.to_local() if self.use_local_output else output
+
+        module.register_forward_hook(hook)
+        return module
+
+
+@pytest.mark.core
+@on_ranks(2, paths=("staged",))
+def test_every_style_keeps_just_what_it_must(world):
+    fused_gather.enable(keep_sharded=True)
+    x = world.distribute(world.data(2, 7, 4), Replicate())
+    for placement, kind in [
+        (Shard(1), DTensor),
+        (Shard(2), torch.Tensor),
+        (Replicate(), torch.Tensor),
+    ]:
+        inputs = {"input_layouts": Replicate(), "desired_input_layouts": placement}
+        outputs = {"output_layouts": Replicate(), "desired_output_layouts": placement}
+        both = {**inputs, **outputs, "output_layouts": placement, "use_local_input": True}
+        styles = [
+            PrepareModuleInput(**inputs, use_local_output=True),
+            PrepareModuleOutput(**outputs),
+            PrepareModuleInputOutput(**both),
+            *([OwnStyle()] if placement == Shard(1) else []),
+        ]
+        for style in styles:
+            module = parallelize_module(nn.Identity(), world.mesh, style)
+            with CommDebugMode() as mode:
+                result = module(x)
+            assert type(result) is kind and mode.get_total_counts() == 0
+            assert result.size(1) == 7
+            assert getattr(style, "use_local_output", True)  # the user's object is unchanged
+
+
+@on_ranks(2, paths=("staged",))
+def test_heads_that_the_ranks_do_not_divide(world):
+    fused_gather.enable(keep_sharded=True)
+    attention = nn.ModuleDict({"query": nn.Linear(24, 24)})
+    attention.head_dim = 8
+    message = error_of(parallelize_module, attention, world.mesh, {"query": ColwiseParallel()})
+    assert_says(message, "3 heads of 8", "2 ranks do not divide")
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("early", [False, True])
+@on_ranks(2, paths=("staged",))
+def test_switching_it_on_too_late(world, early):
+    with fused_gather.enabled(keep_sharded=early):
+        model = parallelize_module(Model(), world.mesh, PLAN)
+        assert isinstance(model.embedding(torch.zeros(1, 7).long()), DTensor) == early
+    expected = pytest.warns(UserWarning, match="too late for 8 modules.*before parallelize_module")
+    with warnings.catch_warnings(), contextlib.nullcontext() if early else expected:
+        warnings.simplefilter("error" if early else "always")
+        fused_gather.enable(keep_sharded=True)
