@@ -24,7 +24,6 @@ def apply_patches() -> None:
 
 def undo_patches() -> None:
     """The next trace of one of our ops applies them again."""
-    short_shards.undo()
     while _undos:
         _undos.popitem()[1]()
 

@@ -1,42 +1,30 @@
 """Lets one graph serve the lengths at which some ranks hold one row or none.
 
 Torch guards on whether a length is 0 or 1, and a shard's length differs by rank, so each rank would
-recompile at lengths of its own. `backed_size_oblivious` stops those guards. It is global, so we put in
-its place a value that is true only within a trace that has met such a shard.
+recompile at lengths of its own. Torch has a way round each such guard for lengths that it does not
+know. These patches take it for a short shard's length, and for no other.
 """
 
 import weakref
 from collections.abc import Callable
 from typing import Any
 
+import sympy
 import torch
 
 from fused_gather._torch import names
 from fused_gather._torch.patch import Patch
 
+# Those of the traces that have met a short shard.
 _shape_envs: weakref.WeakSet[Any] = weakref.WeakSet()
-
-
-def _current_shape_env() -> Any:
-    context = names.TracingContext.try_get()
-    return getattr(getattr(context, "fake_mode", None), "shape_env", None)
-
-
-class _InMarkedTraces:
-    def __bool__(self) -> bool:
-        shape_env = _current_shape_env()
-        # Where guards are suppressed, torch wants the example's answer. AOTAutograd would otherwise
-        # take every saved stride for changed, and fix it at the example's.
-        return shape_env in _shape_envs and not shape_env._suppress_guards_tls()
 
 
 @torch.compiler.assume_constant_result
 def stop_guarding() -> None:
     """For the rest of this trace and its compilation."""
-    if (shape_env := _current_shape_env()) is not None:
+    fake_mode = getattr(names.TracingContext.try_get(), "fake_mode", None)
+    if (shape_env := getattr(fake_mode, "shape_env", None)) is not None:
         _shape_envs.add(shape_env)
-        if names.shape_config.backed_size_oblivious is False:
-            names.shape_config.backed_size_oblivious = _InMarkedTraces()
 
 
 @torch.compiler.assume_constant_result
@@ -45,15 +33,52 @@ def is_exporting() -> bool:
     return torch.compiler.is_exporting()
 
 
-def undo() -> None:
-    if isinstance(names.shape_config.backed_size_oblivious, _InMarkedTraces):
-        names.shape_config.backed_size_oblivious = False
+def _depends_on_rank(shape_env: Any, expression: Any) -> bool:
+    """A short shard's length is a minimum with a full shard's, which is a quotient."""
+    return (
+        shape_env in _shape_envs
+        and isinstance(expression, sympy.Basic)
+        and any(each.has(names.FloorDiv) for each in expression.atoms(names.Min))
+    )
+
+
+def _is_short(length: Any) -> bool:
+    node = length.node if isinstance(length, torch.SymInt) else None
+    return node is not None and _depends_on_rank(node.shape_env, node.expr)
+
+
+def _answer_without_guard(
+    original: Callable[..., Any],
+    shape_env: Any,
+    orig_expr: Any,
+    hint: Any = None,
+    fx_node: Any = None,
+    size_oblivious: bool = False,
+    fallback_value: bool | None = None,
+    **kwargs: Any,
+) -> Any:
+    # Where guards are suppressed, torch wants the example's answer.
+    if (
+        fallback_value is None
+        or not _depends_on_rank(shape_env, orig_expr)
+        or shape_env._suppress_guards_tls()
+    ):
+        return original(
+            shape_env, orig_expr, hint, fx_node, size_oblivious, fallback_value, **kwargs
+        )
+    known = shape_env._maybe_evaluate_static(orig_expr)
+    return fallback_value if known is None else known
+
+
+def _view_without_guard(original: Callable[..., bool], a: Any, shape: Any) -> bool:
+    lengths = names.pytree.tree_leaves((*a.shape, *a.stride(), shape))
+    return any(map(_is_short, lengths)) or original(a, shape)
 
 
 def _allow_an_empty_divisor(original: Callable[..., Any], node: Any, other: Any) -> Any:
     """To order two strides torch asks whether one divides the other, which fails on an empty shard.
     The example value that it computes for that goes unused, as there is no guard."""
-    if not _InMarkedTraces() or other.hint != 0 or other.expr.is_number:
+    if other.hint != 0 or not _depends_on_rank(other.shape_env, other.expr):
         return original(node, other)
     other._hint = 1
     try:
@@ -62,25 +87,15 @@ def _allow_an_empty_divisor(original: Callable[..., Any], node: Any, other: Any)
         other._hint = 0
 
 
-def _make_symbols_as_before(
-    original: Callable[..., Any], shape_env: Any, *args: Any, **kwargs: Any
-) -> Any:
-    """AOTAutograd converts the inputs again. A size of 1 must not become a symbol only then."""
-    if shape_env not in _shape_envs:
-        return original(shape_env, *args, **kwargs)
-    _shape_envs.remove(shape_env)
-    try:
-        return original(shape_env, *args, **kwargs)
-    finally:
-        _shape_envs.add(shape_env)
-
-
 PATCHES = [
-    Patch("torch.fx.experimental.sym_node:SymNode", "mod", "self, other", _allow_an_empty_divisor),
     Patch(
         "torch.fx.experimental.symbolic_shapes:ShapeEnv",
-        "_produce_dyn_sizes_from_int_tuple",
-        "self, tensor_size, ...",
-        _make_symbols_as_before,
+        "evaluate_expr",
+        "self, orig_expr, hint, fx_node, size_oblivious, fallback_value, ...",
+        _answer_without_guard,
     ),
+    Patch(
+        "torch._subclasses.fake_impls", "_view_has_unbacked_input", "a, shape", _view_without_guard
+    ),
+    Patch("torch.fx.experimental.sym_node:SymNode", "mod", "self, other", _allow_an_empty_divisor),
 ]

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import types
 from typing import Any
 
 import torch
@@ -32,7 +31,7 @@ def register() -> None:
             return flat
         zeros = lowering.full([tail], 0, dtype=shard.get_dtype(), device=device)
         # It asks the node, which it takes for a cat's, whether any input is channels-last.
-        with virtualized.graph.set_current_node(types.SimpleNamespace(args=([],), meta={})):
+        with virtualized.graph.set_current_node(torch.fx.Graph().call_function(torch.cat, ([],))):
             return ir.TensorBox(ir.ConcatKernel.create([flat, zeros], 0))
 
 

@@ -9,7 +9,6 @@ from torch import nn
 from torch._dynamo.utils import counters
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
-from torch.fx.experimental import _config
 from torch.testing import assert_close
 
 import fused_gather
@@ -71,7 +70,6 @@ def test_three_graphs_for_a_batch_size(world, make, backend, training, first):
             compiled_at += [length] * (counters["stats"]["unique_graphs"] - before)
         assert len(compiled_at) <= 3, compiled_at
         assert on_every_rank(compiled_at) == [compiled_at] * world.size
-    assert not _config.backed_size_oblivious  # for other traces
 
 
 @pytest.mark.core

@@ -92,7 +92,7 @@ def _global_indices(
     return dim, local_idx + first
 
 
-def _is_known_even(original: Original, shape: Sequence[int], spec: Any, dim: int) -> bool:
+def is_known_even(original: Original, shape: Sequence[int], spec: Any, dim: int) -> bool:
     """A mean of the shards' means is right only at even lengths. Gathering is right at all."""
     size = shape[dim]
     if names.has_static_value(size):
@@ -133,6 +133,6 @@ PATCHES = [
         f"{_TENSOR}._ops._math_ops",
         "is_tensor_evenly_shardable_on_dim",
         "shape, spec, dim",
-        _is_known_even,
+        is_known_even,
     ),
 ]

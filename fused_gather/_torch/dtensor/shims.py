@@ -1,11 +1,14 @@
 """What only some versions of torch need."""
 
+import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from fused_gather._torch import TORCH_VERSION, names
+from fused_gather._torch.dtensor import reductions
 from fused_gather._torch.patch import Patch
 
 NAMES = [names.InputDim] if TORCH_VERSION >= (2, 12) else []
@@ -67,10 +70,56 @@ _STRAY_OPS = Patch(
 )
 
 
+def _rebuild_any_size(original: Callable[..., Any], tracer: Any, expr: Any, out: Any = None) -> Any:
+    """A size that DTensor worked out without tracing is rebuilt from its formula. Torch can rebuild
+    neither a square, a minimum nor three factors, and says "is not tracked with proxy"."""
+    binary = _BINARY.get(type(expr).__name__)
+    if binary is None or expr in tracer.sympy_expr_tracker:
+        return original(tracer, expr, out)
+    operands = [_rebuild_any_size(original, tracer, each) for each in expr.args]
+    if any(each is None for each in operands):
+        return None
+    left, right = functools.reduce(binary, operands[:-1]), operands[-1]
+    if out is None:
+        return binary(left, right)
+    names.register_size(tracer, binary, (left, right), out)
+    return out
+
+
+_BINARY: dict[str, Callable[[Any, Any], Any]] = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "Pow": operator.pow,
+    "Min": torch.sym_min,
+    "Max": torch.sym_max,
+}
+_SIZE_FORMULAS = Patch(
+    "torch.fx.experimental.proxy_tensor",
+    "_build_proxy_for_sym_expr",
+    "tracer, expr, out",
+    _rebuild_any_size,
+)
+
+
+def _is_known_even(original: Callable[..., bool], spec: Any, dim: int) -> bool:
+    """Newer versions of torch ask reductions.py's question through this function."""
+    return reductions.is_known_even(lambda *_: original(spec, dim), spec.shape, spec, dim)
+
+
+_MEAN_GUARD = Patch(
+    "torch.distributed.tensor._ops._math_ops",
+    "_is_spec_evenly_sharded_on_dim",
+    "spec, dim",
+    _is_known_even,
+)
+
+
 def needed() -> list[Patch]:
     shims = [
         (_SIZE_RECURSION, TORCH_VERSION < (2, 16)),
         (_STRAY_OPS, TORCH_VERSION < (2, 13)),
+        (_SIZE_FORMULAS, TORCH_VERSION < (2, 16)),
+        (_MEAN_GUARD, TORCH_VERSION >= (2, 14)),
         (_SPLIT_GUARD, TORCH_VERSION >= (2, 12)),
     ]
     return [patch for patch, is_needed in shims if is_needed]
