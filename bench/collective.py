@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from bench import measure
 from bench.report import add_output_option, report
-from bench.suites import all_to_all, gather
+from bench.suites import all_to_all, batch, gather
 from bench.suites.cases import small_integers
 
 # Each with its default shapes.
@@ -20,6 +20,7 @@ SUITES = {
     "ragged": (gather.ragged, gather.SHAPES),
     "all_to_all": (all_to_all.heads, all_to_all.HEAD_SHAPES),
     "tokens": (all_to_all.tokens, all_to_all.TOKEN_SHAPES),
+    "batch": (batch.batches, batch.SHAPES),
 }
 
 

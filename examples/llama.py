@@ -38,7 +38,10 @@ class Attention(nn.Module):
             projection(x).unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
             for projection in (self.query, self.key, self.value)
         )
-        heads = F.scaled_dot_product_attention(rotate(query), rotate(key), value, is_causal=True)
+        is_grouped = key.size(1) != query.size(1)
+        heads = F.scaled_dot_product_attention(
+            rotate(query), rotate(key), value, is_causal=True, enable_gqa=is_grouped
+        )
         return self.out(heads.transpose(1, 2).flatten(2))
 
 
@@ -80,25 +83,31 @@ class Llama(nn.Module):
         return self.output(self.norm(self.blocks(self.embedding(tokens))))
 
 
-def parallelize(model: Llama, mesh: DeviceMesh) -> nn.Module:
-    """Whatever is sharded along the sequence stays a DTensor, and so keeps its true length."""
+def block_plan() -> dict[str, ParallelStyle]:
     gather = PrepareModuleInput(input_layouts=Shard(1), desired_input_layouts=Replicate())
     scatter = RowwiseParallel(output_layouts=Shard(1), use_local_output=False)
+    return {
+        "attention_norm": SequenceParallel(),
+        "attention": gather,
+        "attention.query": ColwiseParallel(),
+        "attention.key": ColwiseParallel(),
+        "attention.value": ColwiseParallel(),
+        "attention.out": scatter,
+        "mlp_norm": SequenceParallel(),
+        "mlp": gather,
+        "mlp.gate": ColwiseParallel(),
+        "mlp.up": ColwiseParallel(),
+        "mlp.down": scatter,
+    }
+
+
+def parallelize(model: Llama, mesh: DeviceMesh) -> nn.Module:
+    """Whatever is sharded along the sequence stays a DTensor, and so keeps its true length."""
     plan: dict[str, ParallelStyle] = {
         "embedding": RowwiseParallel(
             input_layouts=Replicate(), output_layouts=Shard(1), use_local_output=False
         ),
-        "blocks.*.attention_norm": SequenceParallel(),
-        "blocks.*.attention": gather,
-        "blocks.*.attention.query": ColwiseParallel(),
-        "blocks.*.attention.key": ColwiseParallel(),
-        "blocks.*.attention.value": ColwiseParallel(),
-        "blocks.*.attention.out": scatter,
-        "blocks.*.mlp_norm": SequenceParallel(),
-        "blocks.*.mlp": gather,
-        "blocks.*.mlp.gate": ColwiseParallel(),
-        "blocks.*.mlp.up": ColwiseParallel(),
-        "blocks.*.mlp.down": scatter,
+        **{f"blocks.*.{path}": style for path, style in block_plan().items()},
         "norm": SequenceParallel(),
         "output": ColwiseParallel(input_layouts=Shard(1), output_layouts=Replicate()),
     }

@@ -45,6 +45,12 @@ def pytest_pyfunc_call(pyfuncitem):
     return True
 
 
+def pytest_runtest_logreport(report):
+    """A run that is cut short should still tell why a test failed."""
+    if report.failed and "gpu" in report.keywords:
+        print(f"\n{report.longreprtext}", flush=True)
+
+
 def pytest_sessionfinish():
     for ranks in _running.values():
         ranks.close()

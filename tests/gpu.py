@@ -1,6 +1,7 @@
-"""python -m tests.gpu: builds, runs the microbenchmarks and the GPU tests, and prints a table.
+"""python -m tests.gpu [JOB ...]: builds, then runs the GPU tests and the benchmarks.
 
-It needs no network and stops after 8 minutes. Logs and figures go to build/gpu.
+It needs no network and stops after 8 minutes. Each job's verdict is printed as it ends, its log grows
+in build/gpu as it runs, and a failure stops no other job.
 """
 
 import os
@@ -16,59 +17,77 @@ import torch
 ROOT = Path(__file__).resolve().parents[1]
 OUT = ROOT / "build" / "gpu"
 DEADLINE = time.monotonic() + 470
-# Starting NCCL ranks takes longer than most tests, so each job needs one size of group only.
-JOBS = {
-    f"{name}-{size}-ranks": f"cuda{size} and ({files})"
-    for name, files in [
-        ("training", "test_training"),
-        ("compile", "_compile.py"),
-        ("ops", "not test_training and not _compile.py"),
-    ]
-    for size in (4, 3, 2)
-    if (name, size) != ("compile", 4)
+# So that tests which hang leave time for the benchmarks.
+TEST_SECONDS = 230
+# Each job's folders or files and its size of group: starting NCCL ranks takes longer than most tests.
+# What has never run on a GPU goes first.
+TESTS = {
+    "matmul-2": ("matmul", 2),
+    "matmul-3": ("matmul", 3),
+    "short-lengths": ("patches/test_short_lengths.py", 4),
+    "passes": ("patches/test_passes.py", 2),
+    "examples": ("examples", 3),
+    "collectives-2": ("collectives transport", 2),
+    "collectives-3": ("collectives transport ops", 3),
+    "ops-2": ("ops", 2),
+    "dtensor-2": ("patches", 2),
+    "dtensor-3": ("patches", 3),
+    "ranks-4": (".", 4),
+    "others": (".", None),
 }
-JOBS["others"] = " and ".join(f"not ({selection})" for selection in JOBS.values())
+# These need the GPU to themselves.
+BENCHMARKS = {"one-rank": ("bench.one_rank", "--device=cuda"), "kernel": ("bench.kernel",)}
 
 
-def run(name, *arguments):
-    """Returns whether it passed, and a row for the table."""
+def run(name, *arguments, seconds=float("inf")):
+    """Returns whether it passed."""
     start, log = time.monotonic(), OUT / f"{name}.log"
-    print(f"  {name}", flush=True)
     with log.open("w") as output:
         process = subprocess.Popen(
-            [sys.executable, *arguments],
+            [sys.executable, "-u", *arguments],
             cwd=ROOT,
             stdout=output,
             stderr=subprocess.STDOUT,
             start_new_session=True,
         )
         try:
-            verdict = "ok" if process.wait(max(0, DEADLINE - start)) == 0 else "FAILED"
+            verdict = "FAILED" if process.wait(max(0, min(seconds, DEADLINE - start))) else "ok"
         except subprocess.TimeoutExpired:
             verdict = "OUT OF TIME"
         finally:
             if process.poll() is None:
                 os.killpg(process.pid, signal.SIGKILL)  # with its ranks
     last_line = (log.read_text().splitlines() or [""])[-1][:70]
-    return verdict == "ok", f"{name:<24}{verdict:<13}{time.monotonic() - start:4.0f} s  {last_line}"
+    print(f"{name:<16}{verdict:<13}{time.monotonic() - start:4.0f} s  {last_line}", flush=True)
+    return verdict == "ok"
 
 
 def run_tests(job):
-    return run(job, "-m", "pytest", "-q", "-m", "gpu", "-k", JOBS[job], "-p", "no:cacheprovider")
+    """Those that no earlier job has."""
+
+    def selection(paths, size):
+        files = " or ".join(Path(path).name or "test" for path in paths.split())
+        return f"(({files}) and cuda{size or ''})"
+
+    earlier = list(TESTS.values())[: list(TESTS).index(job)]
+    chosen = [f"not {selection(*each)}" for each in earlier]
+    chosen += [] if TESTS[job][1] is None else [selection(*TESTS[job])]
+    options = "-v", "--tb=short", "-m", "gpu", "-k", " and ".join(chosen), "-p", "no:cacheprovider"
+    return run(job, "-m", "pytest", *options, seconds=TEST_SECONDS)
 
 
 def main():
     if not torch.cuda.is_available():
         sys.exit("there is no CUDA device; `make test` runs everything that needs none")
+    jobs = sys.argv[1:] or [*TESTS, *BENCHMARKS]
     OUT.mkdir(parents=True, exist_ok=True)
-    rows = [run("build", "-m", "fused_gather", "info")]
-    # Alone, and first, so that the figures exist whatever the tests do.
-    rows.append(run("benchmark", "-m", "bench.kernel", "--out", OUT))
-    with ThreadPoolExecutor(max(1, len(os.sched_getaffinity(0)) // 2)) as pool:
-        rows += pool.map(run_tests, JOBS)
-    print((OUT / "benchmark.log").read_text().rpartition("\n\n")[2])
-    print(*(row for _, row in rows), f"Logs and figures are in {OUT}", sep="\n")
-    sys.exit(not all(passed for passed, _ in rows))
+    passed = [run("build", "-m", "fused_gather", "info")]
+    with ThreadPoolExecutor(max(1, len(os.sched_getaffinity(0)) * 3 // 4)) as pool:
+        passed += pool.map(run_tests, [job for job in jobs if job in TESTS])
+    for job in (job for job in jobs if job not in TESTS):
+        passed.append(run(job, "-m", *BENCHMARKS[job], "--out", OUT))
+    print(f"Logs and figures are in {OUT}")
+    sys.exit(not all(passed))
 
 
 if __name__ == "__main__":

@@ -144,7 +144,7 @@ void copy_rows(
     const at::Tensor& destination) {
   RECORD_FUNCTION(
       direction == Direction::kPack ? "fused_gather::pack" : "fused_gather::unpack",
-      c10::ArrayRef<const c10::IValue>());
+      std::vector<c10::IValue>{layout.full_bytes()});
   if (layout.full_bytes() == 0) {
     destination.zero_();
     return;

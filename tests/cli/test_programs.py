@@ -40,10 +40,10 @@ def test_the_example_learns():
 @pytest.mark.parametrize(
     ("arguments", "stems"),
     [
-        (["bench.kernel", "--device=cpu", "--ranks=4"], ["kernel"]),
+        (["bench.kernel", "--device=cpu", "--ranks=4"], ["pack", "unpack"]),
         (
             ["bench.collective", "--rounds=1"],
-            ["all_to_all", "compiled", "gather", "ragged", "scatter", "tokens"],
+            ["all_to_all", "batch", "compiled", "gather", "ragged", "scatter", "tokens"],
         ),
     ],
 )
