@@ -11,7 +11,6 @@ _LAYOUT_OPS = {
     *("cat", "clone", "constant_pad_nd", "copy", "expand", "getitem", "permute", "reshape"),
     *("slice", "slice_scatter", "split", "split_with_sizes", "view", "_pad_shard", "wait_tensor"),
 }
-_ITEM_BYTES = {"float": 4, "c10::BFloat16": 2}
 
 
 class CopyKernels:
@@ -39,20 +38,22 @@ def _only_copies(buffer: Any) -> bool:
 
 
 def copied_by_ops(step: Callable[[], object]) -> int:
-    """Those of torch's copies and of ours, without the backend's own."""
+    """Those of torch's copies and of ours, in a bf16 step, without casts and the backend's own."""
     activities = [torch.profiler.ProfilerActivity.CPU]
-    with torch.profiler.profile(activities=activities, record_shapes=True) as profile:
+    with torch.profiler.profile(
+        activities=activities, record_shapes=True, profile_memory=True
+    ) as profile:
         step()
     total = 0
     for event in profile.events():
         if event.name in ("fused_gather::pack", "fused_gather::unpack"):
             total += event.concrete_inputs[0]
-        elif event.name in ("aten::copy_", "aten::cat") and not _is_within(
-            event, "c10d::", "aten::cat"
-        ):
-            first = event.structured_input_shapes[0]
-            shapes = first if event.name == "aten::cat" else [first]
-            total += sum(map(math.prod, shapes)) * _ITEM_BYTES.get(event.input_dtypes[0], 2)
+        elif _is_within(event, "c10d::", "aten::cat", "aten::_to_copy"):
+            continue
+        elif event.name == "aten::cat":
+            total += max(event.cpu_memory_usage, event.device_memory_usage)
+        elif event.name == "aten::copy_":
+            total += math.prod(event.input_shapes[0]) * torch.bfloat16.itemsize
     return total
 
 

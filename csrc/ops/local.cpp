@@ -53,7 +53,7 @@ at::Tensor pad_shard(
 }
 
 // pad_shard's checks alone, for a compiled kernel that writes the slot itself.
-void check_shard_shape(
+at::Tensor check_shard_shape(
     at::IntArrayRef shape,
     int64_t dim,
     int64_t size,
@@ -63,6 +63,7 @@ void check_shard_shape(
   const at::Tensor like = at::empty({}).expand(shape);
   AllGather{like, dim, size}.plan(group.member);
   compare_settings(group, device.type());
+  return at::empty({0}, device); // Inductor schedules an op by its result's device
 }
 
 at::Tensor pack(const at::Tensor& tensor, int64_t dim, int64_t num_ranks, int64_t slot_numel) {
@@ -111,7 +112,7 @@ TORCH_LIBRARY_FRAGMENT(fused_gather, m) {
       m, "_pad_shard", "Tensor shard, int dim, SymInt size, SymInt slot_numel, str group_name",
       pad_shard);
   m.def(
-      "_check_shard(SymInt[] shape, int dim, SymInt size, Device device, str group_name) -> ()",
+      "_check_shard(SymInt[] shape, int dim, SymInt size, Device device, str group_name) -> Tensor",
       torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, check_shard_shape));
   define(m, "_pack", "Tensor tensor, int dim, int num_ranks, SymInt slot_numel", pack);
   define(

@@ -113,12 +113,14 @@ def _move_pack(builder: Builder, pack: fx.Node) -> bool:
         if not isinstance(value(node), Tensor):
             return node
         if (operand := _left_operand(node)) is not None:
-            return _with_left_operand(builder, node, builder.pack(node, operand, split, pack))
+            product = _with_left_operand(builder, node, builder.pack(node, operand, split, pack))
+            # Flat, or Inductor would turn a sum of two into an addmm, which copies one of them.
+            return builder.call(node, aten.view.default, product, [-1])
         if rows.keeps_rows(node):
             return in_slot_order(node.args[0])
         return builder.call(node, node.target, *map(in_slot_order, node.args), **node.kwargs)
 
-    pack.replace_all_uses_with(builder.call(pack, aten.view.default, in_slot_order(full), [-1]))
+    pack.replace_all_uses_with(in_slot_order(full))
     return True
 
 

@@ -49,5 +49,7 @@ def _prepare_to_compile(call: Call) -> None:
         native.compare_settings(call.group_name, device)
 
 
-# It has no tensor and no result, and so no row.
-torch.library.register_fake(ops._check_shard.default.name(), lambda *_: None)
+# It takes no tensor, and so has no row.
+@torch.library.register_fake(ops._check_shard.default.name())
+def _(shape: list[int], dim: int, size: int, device: torch.device, group_name: str) -> Tensor:
+    return torch.empty(0, device=device)

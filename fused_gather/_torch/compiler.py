@@ -4,10 +4,15 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from fused_gather._torch import names, passes, short_shards, tiling
+from fused_gather._torch import long_sums, names, passes, short_shards, tiling
 from fused_gather._torch.patch import Patch
 
-PATCHES = [*passes.PATCHES, *short_shards.PATCHES, *([tiling.PATCH] if tiling.IS_NEEDED else [])]
+PATCHES = [
+    *passes.PATCHES,
+    *short_shards.PATCHES,
+    *long_sums.PATCHES,
+    *([tiling.PATCH] if tiling.IS_NEEDED else []),
+]
 _undos: dict[Patch, Callable[[], None]] = {}
 
 

@@ -51,6 +51,7 @@ has_static_value = find("torch.fx.experimental.symbolic_shapes:has_static_value"
 guard_scalar = find("torch.fx.experimental.symbolic_shapes:guard_scalar")
 disable_tracing = find("torch.fx.experimental.proxy_tensor:disable_proxy_modes_tracing")
 register_size = find("torch.fx.experimental.proxy_tensor:_sym_register")
+canonicalize = find("torch.fx.experimental.symbolic_shapes:canonicalize_bool_expr")
 get_proxy_mode = find("torch.fx.experimental.proxy_tensor:get_proxy_mode")
 enable_python_dispatcher = find("torch._dispatch.python:enable_python_dispatcher")
 FakeTensor = find("torch._subclasses.fake_tensor:FakeTensor")

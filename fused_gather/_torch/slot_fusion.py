@@ -25,14 +25,18 @@ def register() -> None:
         # The guard holds for every valid call. It keeps an invalid one within the slot.
         if not (_is_unwritten(ir, shard) and sizevars.guard_or_false(tail >= 0)):
             return lowering.fallback_handler(pad_shard)(shard, dim, size, slot_numel, group_name)
-        ir.FallbackKernel.create(check, list(shape), dim, size, device, group_name)
-        flat = lowering.view(shard, [math.prod(shape)])
-        if sizevars.statically_known_equals(tail, 0):
-            return flat
-        zeros = lowering.full([tail], 0, dtype=shard.get_dtype(), device=device)
+        checked = ir.FallbackKernel.create(check, list(shape), dim, size, device, group_name)
+        parts = [lowering.view(shard, [math.prod(shape)])]
+        if not sizevars.statically_known_equals(tail, 0):
+            parts.append(lowering.full([tail], 0, dtype=shard.get_dtype(), device=device))
         # It asks the node, which it takes for a cat's, whether any input is channels-last.
         with virtualized.graph.set_current_node(torch.fx.Graph().call_function(torch.cat, ([],))):
-            return ir.TensorBox(ir.ConcatKernel.create([flat, zeros], 0))
+            slot = ir.ConcatKernel.create(parts, 0)
+        # Nothing is sent before the check.
+        virtualized.graph.additional_buffer_deps[slot.data.get_operation_name()].add(
+            checked.get_name()
+        )
+        return ir.TensorBox(slot)
 
 
 def _is_unwritten(ir: Any, tensor: Any) -> bool:

@@ -7,6 +7,7 @@ from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
 
 from fused_gather import gather_ragged, gather_unpad, reduce_scatter_unpad, take_shard
+from tests.support.compiling import one_graph_after
 from tests.support.ranks import Ranks
 from tests.support.world import on_ranks
 
@@ -46,3 +47,26 @@ def _shrink_the_group(folder):
 def test_a_group_made_again_with_fewer_ranks(tmp_path):
     with Ranks(3) as ranks:
         ranks.run(_shrink_the_group, {"folder": tmp_path}, {"FUSED_GATHER_TRANSPORT": "staged"})
+
+
+def _trace_for_many_ranks():
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.destroy_process_group()
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=40)
+
+    def function(x, sizes):
+        return gather_ragged(x, 0, sizes).sin(), gather_ragged(x, 0).sin()
+
+    compiled = torch.compile(function, backend="aot_eager", fullgraph=True, dynamic=True)
+    for step, first in enumerate((3, 50)):
+        x, sizes = torch.ones(first, 200, requires_grad=True), list(range(first, first + 40))
+        with one_graph_after(step):
+            given, exchanged = compiled(x, sizes)
+        assert (len(given), len(exchanged)) == (sum(sizes), 40 * first)
+        assert torch.autograd.grad(given.sum() + exchanged.sum(), x)[0].shape == x.shape
+
+
+def test_sizes_of_many_ranks():
+    with Ranks(1) as ranks:
+        ranks.run(_trace_for_many_ranks, environment={"FUSED_GATHER_TRANSPORT": "staged"})

@@ -58,4 +58,6 @@ def copied_numels(function):
     with torch.profiler.profile(record_shapes=True) as profile:
         function()
     copies = [event for event in profile.events() if event.name == "aten::copy_"]
-    return [math.prod(event.input_shapes[0]) for event in copies]
+    # An accumulating matmul "copies" its result onto itself, which moves nothing.
+    real = (each for each in copies if getattr(each.cpu_parent, "name", "") != "aten::baddbmm_")
+    return [math.prod(event.input_shapes[0]) for event in real]
