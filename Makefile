@@ -5,13 +5,16 @@ VENV := .venv-$(TORCH)
 BIN := $(VENV)/bin
 CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
-.PHONY: demo test lint format bench gpu
+.PHONY: demo test test-slow lint format bench gpu
 
 demo: $(VENV)/ready
 	$(BIN)/python -m fused_gather demo
 
 test: $(VENV)/ready
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -m 'not slow' $(ARGS)
+
+test-slow: $(VENV)/ready
+	$(BIN)/python -m pytest -m slow $(ARGS)
 
 lint: $(VENV)/ready
 	$(BIN)/ruff check .
@@ -26,11 +29,13 @@ format: $(VENV)/ready
 
 bench: $(VENV)/ready
 	$(BIN)/python -m bench.collective
+	$(BIN)/python -m bench.host
+	$(BIN)/python -m bench.one_rank
 	$(BIN)/python -m bench.training
 
 # Installs nothing, so needs no network: PYTHON must have torch, pytest, cmake and ninja.
 gpu:
-	$(PYTHON) -m tests.gpu
+	$(PYTHON) -m tests.gpu $(ARGS)
 
 $(VENV)/ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -1,7 +1,7 @@
 """One rank of eight, alone on the fake process group: all of its local work and no communication.
 
-The step trains a Llama block with an 8B model's proportions. Stock torch gets the length padded to a
-multiple of the ranks, and a graph for that one shape.
+The step trains a Llama block with an 8B model's proportions. Stock torch gets the length padded to
+a multiple of the ranks, and a graph for that one shape.
 """
 
 import argparse

@@ -1,5 +1,6 @@
-"""Trains the Llama-style model on a stream of lengths, with stock torch and with fused_gather.
+"""Trains a Llama on a stream of lengths, with stock torch and with fused_gather.
 
+Stock torch gets each batch padded to a multiple of the ranks, since it cannot run otherwise.
 Each run has new processes and an empty compile cache.
 """
 
@@ -22,26 +23,53 @@ import torch.distributed as dist
 from torch._dynamo.convert_frame import FRAME_COMPILE_COUNTER
 from torch.distributed.device_mesh import init_device_mesh
 from torch.multiprocessing.spawn import ProcessException
+from transformers import LlamaConfig, LlamaForCausalLM
 
 import fused_gather
 from bench import measure
 from bench.report import add_output_option, hardware, plot, print_table, progress, save_json
-from examples import llama
+from examples import finetune, llama
 
 BATCH, VOCABULARY, WIDTH = 4, 1024, 256
+LENGTHS = random.Random(0).sample(range(64, 256), 16)
 
 
-def train(device: str, lengths: list[int], fused: bool, result_file: Path) -> None:
+def transformers_llama() -> Any:
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 8, "num_hidden_layers": 2}
+    widths = {"vocab_size": VOCABULARY, "hidden_size": WIDTH, "intermediate_size": 3 * WIDTH}
+    return LlamaForCausalLM(LlamaConfig(**heads, **widths))  # type: ignore[arg-type]
+
+
+def transformers_loss(model: Any, tokens: torch.Tensor) -> torch.Tensor:
+    return finetune.loss_of(model, tokens[:, :-1].contiguous())
+
+
+# How to make each, shard it and find its loss.
+MODELS: dict[str, Any] = {
+    "example": (
+        functools.partial(llama.Llama, VOCABULARY, WIDTH, head_dim=32),
+        llama.parallelize,
+        llama.next_token_loss,
+    ),
+    "transformers": (transformers_llama, finetune.parallelize, transformers_loss),
+}
+
+
+def train(name: str, device: str, lengths: list[int], fused: bool, result_file: Path) -> None:
     logging.disable(logging.ERROR)  # the table reports a failure
     torch.manual_seed(0)
-    unsharded = llama.Llama(VOCABULARY, WIDTH, head_dim=32).to(device)
-    mesh = init_device_mesh(device, (dist.get_world_size(),))
+    make, parallelize, loss_of = MODELS[name]
+    unsharded, n = make().to(device), dist.get_world_size()
+    mesh = init_device_mesh(device, (n,))
+    lengths = lengths if fused else [-(-length // n) * n for length in lengths]
     batches = [torch.randint(VOCABULARY, (BATCH, length + 1)).to(device) for length in lengths]
     torch.compile(torch.sin)(torch.ones(8, device=device))  # Inductor's one-time set-up
     if fused:
-        fused_gather.enable()
+        fused_gather.enable(keep_sharded=True)
     torch.compiler.reset()
-    model = llama.parallelize(copy.deepcopy(unsharded), mesh)
+    # Stock torch needs its plan to keep DTensors too: the model takes its positions from a shape.
+    with fused_gather.enabled(keep_sharded=True):
+        model = parallelize(copy.deepcopy(unsharded), mesh)
     model.compile(fullgraph=True)
     losses: list[float] = []
 
@@ -51,7 +79,7 @@ def train(device: str, lengths: list[int], fused: bool, result_file: Path) -> No
         start = time.perf_counter()
         for tokens in batches:
             model.zero_grad()
-            loss = llama.next_token_loss(model, tokens)
+            loss = loss_of(model, tokens)
             loss.backward()
             losses.append(loss.item())
         return measure.worst(time.perf_counter() - start)
@@ -59,7 +87,7 @@ def train(device: str, lengths: list[int], fused: bool, result_file: Path) -> No
     first = epoch()
     steady = statistics.median(epoch() for _ in range(5))
     with torch.no_grad():
-        expected = [llama.next_token_loss(unsharded, tokens).item() for tokens in batches]
+        expected = [loss_of(unsharded, tokens).item() for tokens in batches]
     result = {
         "graphs": measure.worst(sum(FRAME_COMPILE_COUNTER.values())),
         "compile s": first - steady,
@@ -71,12 +99,12 @@ def train(device: str, lengths: list[int], fused: bool, result_file: Path) -> No
         result_file.write_text(json.dumps(result))
 
 
-def run(args: argparse.Namespace, lengths: list[int], variant: str) -> dict[str, Any]:
+def run(args: argparse.Namespace, name: str, variant: str) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder
         os.environ["FUSED_GATHER_TRANSPORT"] = "staged" if "staged" in variant else "auto"
         result_file = Path(folder, "result.json")
-        main = functools.partial(train, args.device, lengths, variant != "stock", result_file)
+        main = functools.partial(train, name, args.device, LENGTHS, variant != "stock", result_file)
         try:
             measure.launch(main, args.ranks, args.device)
         except ProcessException as error:
@@ -91,25 +119,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument(
-        "--streams", nargs="+", choices=["mixed", "even"], default=["mixed", "even"]
-    )
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     add_output_option(parser)
     args = parser.parse_args()
-    mixed = random.Random(0).sample(range(64, 256), 16)
-    streams = {"mixed": mixed, "even": [length - length % args.ranks for length in mixed]}
     variants = ["stock", "fused"] + (["fused, staged"] if args.device == "cpu" else [])
     results = []
-    for stream in args.streams:
+    for name in args.models:
         for variant in variants:
-            progress(f"{stream} lengths, {variant}")
-            results.append(
-                {"lengths": stream, "variant": variant} | run(args, streams[stream], variant)
-            )
+            results.append({"model": name, "variant": variant} | run(args, name, variant))
+            progress(str(results[-1]))
 
     setup = f"{args.ranks} ranks, {hardware(args.device)}, float32"
     title = f"training: torch {torch.__version__}, {setup}"
-    columns = ["lengths", "variant", "graphs", "compile s", "step ms", "peak MiB", "correct"]
+    columns = ["model", "variant", "graphs", "compile s", "step ms", "peak MiB", "correct"]
     cells = [[result.get(column, "") for column in columns] for result in results]
     print(f"\n{title}")
     print_table(
@@ -117,11 +139,11 @@ def main() -> None:
     )
     save_json(args.out / "training.json", setup, results)
     figures = {
-        f"{column}, {stream}": {
-            r["variant"]: r[column] for r in results if r["lengths"] == stream and column in r
+        f"{column}, {name}": {
+            r["variant"]: r[column] for r in results if r["model"] == name and column in r
         }
         for column in columns[2:6]
-        for stream in args.streams
+        for name in args.models
     }
     plot(args.out / "training.png", title, "less is better", figures)
     if any(result["correct"] is not True for result in results if result["variant"] != "stock"):

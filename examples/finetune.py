@@ -1,4 +1,4 @@
-"""Fine-tunes a transformers Llama under a default tensor- and sequence-parallel plan, and generates.
+"""Fine-tunes a transformers Llama under a default sequence-parallel plan, and generates text.
 
 torchrun --standalone --nproc-per-node 3 -m examples.finetune [MODEL]
 
@@ -31,7 +31,7 @@ TEXTS = [
     "A shard is the piece of a tensor that one rank holds.",
     "When the ranks do not divide a length, the last shard is shorter than the others are.",
     "An all-gather joins the shards, so that every rank holds the whole tensor again.",
-    "A reduce-scatter sums a tensor over all of the ranks and hands each rank one shard of the sum.",
+    "A reduce-scatter sums a tensor over all the ranks and hands each rank one shard of the sum.",
 ]
 
 

@@ -32,8 +32,8 @@ def all_to_all_unpad(
         async_op: Whether to return at once, with a result that waits on first use.
 
     Returns:
-        A new, contiguous tensor: `shard`'s shape, with `size` along `gather_dim` and this rank's rows
-        along `scatter_dim`.
+        A new, contiguous tensor: `shard`'s shape, with `size` along `gather_dim` and this rank's
+        rows along `scatter_dim`.
 
     Example:
         On 2 ranks that hold [4, 5] and [3, 5], `all_to_all_unpad(shard, 0, 7, 1)` is [7, 3] on the
@@ -61,12 +61,12 @@ def all_to_all_ragged(
     async_op: bool = False,
     return_sizes: bool = False,
 ) -> Any:
-    """Sends rank `r` the next `send_sizes[r]` rows along `scatter_dim`, and joins what arrives along
-    `gather_dim`, in rank order.
+    """Sends rank `r` the next `send_sizes[r]` rows along `scatter_dim`, and joins what arrives
+    along `gather_dim`, in rank order.
 
-    With one dim for both this is a token exchange, and each rank has its own `send_sizes`. With two,
-    `send_sizes` and `recv_sizes` are the same on all ranks. The gradient is the same call with the
-    dims and the sizes swapped.
+    With one dim for both this is a token exchange, and each rank has its own `send_sizes`. With
+    two, `send_sizes` and `recv_sizes` are the same on all ranks. The gradient is the same call with
+    the dims and the sizes swapped.
 
     Args:
         shard: What this rank sends. Only its length along `gather_dim` may differ between ranks.

@@ -113,7 +113,7 @@ def total(sizes: list[int]) -> int:
     if not torch.compiler.is_compiling() or all([names.has_static_value(size) for size in sizes]):
         return sum(sizes)
     # A chain of additions takes quadratic time to trace.
-    return torch.sym_sum(sizes)  # type: ignore[arg-type, return-value]
+    return torch.sym_sum(sizes)
 
 
 def received_sizes(lengths: Tensor, own_length: int, group_name: str) -> list[int]:

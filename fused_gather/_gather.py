@@ -26,7 +26,8 @@ def gather_unpad(
         shard: This rank's piece. Its other dims are the same on all ranks.
         dim: The dim that is split.
         size: The length of the whole along `dim`.
-        group: A process group, a 1-D mesh, `(mesh, mesh_dim)`, a group's name, or the default group.
+        group: A process group, a 1-D mesh, `(mesh, mesh_dim)`, a group's name, or the default
+            group.
         grad: "sum" reduce-scatters the gradient. "slice" takes this rank's piece of a gradient that
             is already the same on every rank.
         async_op: Whether to return at once, with a result that waits on first use.
@@ -110,7 +111,8 @@ def take_shard(tensor: Tensor, dim: int, group: Group = None) -> Tensor:
         A new, contiguous tensor, which may have no rows along `dim`.
 
     Example:
-        On 2 ranks, `take_shard(torch.arange(7), 0)` is 0 to 3 on the first and 4 to 6 on the second.
+        On 2 ranks, `take_shard(torch.arange(7), 0)` is 0 to 3 on the first and 4 to 6 on the
+        second.
     """
     _arguments.check_tensor(tensor)
     name = _groups.name_of(group)

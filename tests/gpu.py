@@ -1,7 +1,7 @@
 """python -m tests.gpu [JOB ...]: builds, then runs the GPU tests and the benchmarks.
 
-It needs no network and stops after 8 minutes. Each job's verdict is printed as it ends, its log grows
-in build/gpu as it runs, and a failure stops no other job.
+It needs no network and stops after 8 minutes. Each job's verdict is printed as it ends, its log
+grows in build/gpu as it runs, and a failure stops no other job.
 """
 
 import os
@@ -19,7 +19,7 @@ OUT = ROOT / "build" / "gpu"
 DEADLINE = time.monotonic() + 470
 # So that tests which hang leave time for the benchmarks.
 TEST_SECONDS = 230
-# Each job's folders or files and its size of group: starting NCCL ranks takes longer than most tests.
+# Each job's paths and its one size of group: starting NCCL ranks takes longer than most tests.
 # What has never run on a GPU goes first.
 TESTS = {
     "matmul-2": ("matmul", 2),

@@ -20,7 +20,7 @@ _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 class Description(NamedTuple):
     # None for a rank with no batch.
     structure: str | None
-    # For each leaf None, or its dtype, shape, whether it is on a GPU and whether it needs a gradient.
+    # For each leaf None, or its dtype, shape, is_cuda and requires_grad.
     leaves: list[Any]
     # As Python prints it, so that NaN equals itself.
     pad_value: str

@@ -1,7 +1,7 @@
 """A batch's containers as JSON, which ranks can compare, and rebuild if they have no batch.
 
-A node is `[type, context, children]` in pytree's terms, and a leaf is null. Decoding imports nothing:
-a class is looked up by name among the modules that this rank has loaded.
+A node is `[type, context, children]` in pytree's terms, and a leaf is null. Decoding imports
+nothing: a class is looked up by name among the modules that this rank has loaded.
 """
 
 import collections

@@ -41,7 +41,8 @@ def gather_matmul(
             there are enough rows. The same on all ranks.
 
     Returns:
-        A contiguous tensor for each weight: `shard`'s shape, with `size` along `dim` and `out` last.
+        For each weight, a contiguous tensor: `shard`'s shape with `size` along `dim` and `out`
+        last.
 
     Example:
         On 2 ranks that hold [2, 4, 8] and [2, 3, 8], with two weights of [8, 5],
@@ -197,6 +198,6 @@ class _MatmulReduceScatter(torch.autograd.Function):
 def _refuse_second_derivative() -> None:
     if torch.is_grad_enabled() and not torch.compiler.is_compiling():
         raise NotImplementedError(
-            "gather_matmul and matmul_reduce_scatter have no second derivative; for create_graph=True "
-            "use gather_unpad or reduce_scatter_unpad with a plain matmul"
+            "gather_matmul and matmul_reduce_scatter have no second derivative; for "
+            "create_graph=True use gather_unpad or reduce_scatter_unpad with a plain matmul"
         )

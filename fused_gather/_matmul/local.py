@@ -1,7 +1,7 @@
 """Matmuls between the two orders of a tensor's rows.
 
-A user's order is [outer, rows, inner, width]. Rows-first order is [rows, inner, outer, width]. Two of
-these are ops because a compiler would add the very copies that they avoid.
+A user's order is [outer, rows, inner, width]. Rows-first order is [rows, inner, outer, width]. Two
+of these are ops because a compiler would add the very copies that they avoid.
 """
 
 from collections.abc import Sequence

@@ -38,7 +38,7 @@ def _check_linear(call: Call) -> None:
 
 @functools.cache
 def _function() -> Any:
-    """torch.func calls the Autograd kernel once for each of its levels, so this serves one level."""
+    """torch.func calls the Autograd kernel once for each level, so this serves one level."""
     names.require(names.SingleLevelFunction)
 
     class FusedGather(names.SingleLevelFunction):

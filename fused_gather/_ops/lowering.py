@@ -1,9 +1,9 @@
 """Lowers each collective, below Dynamo, to one that starts and a `wait_tensor` that ends it.
 
 An opaque op could be dropped, reordered or recomputed. Where the extension says that a call is one
-plain collective, the graph gets torch's own between two local copies. Otherwise it gets our `started`
-overload, which picks the transport when it runs. Either way the group sees the same call as in eager
-mode, because ranks need not run the same graph, or any.
+plain collective, the graph gets torch's own between two local copies. Otherwise it gets our
+`started` overload, which picks the transport when it runs. Either way the group sees the same call
+as in eager mode, because ranks need not run the same graph, or any.
 """
 
 from collections.abc import Sequence

@@ -17,6 +17,8 @@ ops = torch.ops.fused_gather
 class Call:
     """An op's arguments, as attributes named as in its schema. Its tensor is always `input`."""
 
+    input: Any
+
     def __init__(self, row: "Row", values: Sequence[Any]) -> None:
         vars(self).update(row.implied)
         vars(self).update(zip(row.argument_names, values, strict=True))

@@ -1,7 +1,7 @@
 """All our ops. csrc/ops has their schemas and kernels.
 
-Nothing in a row may ask for the rank: ranks share an on-disk compile cache, whose key holds only the
-graph. What depends on the rank comes in as an argument.
+Nothing in a row may ask for the rank: ranks share an on-disk compile cache, whose key holds only
+the graph. What depends on the rank comes in as an argument.
 """
 
 import dataclasses

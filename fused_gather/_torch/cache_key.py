@@ -18,7 +18,8 @@ def _code_digest() -> str:
 
 def lowering_key() -> str:
     """All that decides the lowering, apart from the graph and the groups."""
-    return f"{_code_digest()} {build.build_key()} {native.transport_setting()} {native.check_setting()}"
+    settings = native.transport_setting(), native.check_setting()
+    return f"{_code_digest()} {build.build_key()} {settings}"
 
 
 def include_group(group_name: str, num_ranks: int) -> None:

@@ -1,7 +1,7 @@
 """Keeps the compiler's passes from merging, folding or running a collective of ours.
 
-They judge by one rank's graph. Two inputs can be equal, or one can be a constant, on that rank alone,
-and its peers would then wait for a collective that it never runs.
+They judge by one rank's graph. Two inputs can be equal, or one can be a constant, on that rank
+alone, and its peers would then wait for a collective that it never runs.
 """
 
 import contextlib

@@ -18,7 +18,9 @@ SIGNATURES = {
         "return_sizes=False)"
     ),
     "gather_batch": "(batch, group=None, *, pad_value=None, dst=None)",
-    "reduce_scatter_ragged": "(tensor, dim, sizes, group=None, *, op='sum', async_op=False, out=None)",
+    "reduce_scatter_ragged": (
+        "(tensor, dim, sizes, group=None, *, op='sum', async_op=False, out=None)"
+    ),
     "all_to_all_unpad": "(shard, gather_dim, size, scatter_dim, group=None, *, async_op=False)",
     "all_to_all_ragged": (
         "(shard, gather_dim, scatter_dim, send_sizes, recv_sizes=None, group=None, *, "

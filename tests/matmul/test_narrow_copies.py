@@ -102,7 +102,7 @@ def test_a_shard_is_made_in_its_slot(world):
         full = world.data(3, size, 7)
         shard = world.shard(full, 1).contiguous()
         if index == 0:
-            result, (code,) = run_and_get_code(compiled, shard, size)
+            _, (code,) = run_and_get_code(compiled, shard, size)
             assert "_pad_shard.default(" not in code
         with one_graph_after(index):
             assert_close(compiled(shard, size), full.sin())

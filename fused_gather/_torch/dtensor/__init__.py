@@ -4,6 +4,7 @@ from typing import Any
 
 from fused_gather._torch import compiler, names
 from fused_gather._torch.dtensor import (
+    disk_cache,
     flattened,
     from_local,
     guards,
@@ -24,6 +25,7 @@ def patches(*, exchange_sizes: bool, keep_sharded: bool) -> list[Any]:
         *placements.PATCHES,
         *flattened.PATCHES,
         *guards.PATCHES,
+        *disk_cache.PATCHES,
         *reductions.PATCHES,
         *linear.PATCHES,
         *shims.needed(),

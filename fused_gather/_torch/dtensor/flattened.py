@@ -1,7 +1,7 @@
 """Gathers over several mesh dims at once, which torch makes after `mesh._flatten()`.
 
-Torch then takes the shards for torch.chunk's. They are chunks of chunks: 10 rows on a 2x2 mesh lie as
-3, 2, 3, 2 and not as 3, 3, 3, 1, so stock torch returns padding and loses a row.
+Torch then takes the shards for torch.chunk's. They are chunks of chunks: 10 rows on a 2x2 mesh lie
+as 3, 2, 3, 2 and not as 3, 3, 3, 1, so stock torch returns padding and loses a row.
 """
 
 import dataclasses

@@ -4,11 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Replicate
 
 from fused_gather._torch import names
-from fused_gather._torch.cache_key import lowering_key
 from fused_gather._torch.dtensor.from_local import global_strides
 from fused_gather._torch.patch import Patch
 
@@ -39,15 +37,6 @@ def _guard_global_shape(original: Callable[..., None], builder: Any, guard: Any)
 
     reason = f"{source.name} has the global sizes {dict(sizes)} and strides {dict(strides)}"
     builder.get_guard_manager(guard).add_lambda_guard(matches, [reason], guard.user_stack)
-
-
-def _extend_cache_key(
-    original: Callable[..., None], details: Any, *args: Any, **kwargs: Any
-) -> None:
-    """DTensor's code runs below the graph that the on-disk cache is keyed on, and bakes in the
-    rank's own sizes and offsets, which that key need not show."""
-    original(details, *args, **kwargs)
-    details.fused_gather = lowering_key(), dist.get_rank() if dist.is_initialized() else None
 
 
 def _shardable_at_any_length(
@@ -97,11 +86,5 @@ PATCHES = [
         "DTENSOR_SPEC_MATCH",
         "self, guard",
         _guard_global_shape,
-    ),
-    Patch(
-        "torch._functorch._aot_autograd.autograd_cache:AOTAutogradCacheDetails",
-        "__init__",
-        "self, gm, ...",
-        _extend_cache_key,
     ),
 ]

@@ -43,7 +43,7 @@ def _on_shard(op: Any, tensor: DTensor, *weights: DTensor) -> Tensor:
 
 @dataclass(frozen=True)
 class _Decomposition:
-    """Like a Patch, for the kernel that Python's dispatcher, and so only a tracer, runs for an op."""
+    """Like a Patch, for an op's kernel in Python's dispatcher, which only tracers use."""
 
     op: Any
 

@@ -52,7 +52,7 @@ def handles(tensor: Tensor, mesh: DeviceMesh) -> bool:
 
 
 def _run(op: Any, mesh: DeviceMesh, mesh_dim: int, tensor: Tensor, *arguments: Any) -> Tensor:
-    """Defers where it can: DTensor waits for the result itself unless the user passed `async_op`."""
+    """Defers where it can: DTensor itself waits, unless the user passed `async_op`."""
     name = groups.name_of_mesh_dim(mesh, mesh_dim)
     if names.are_we_tracing():
         with passes.merging_by_storage():

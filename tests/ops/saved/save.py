@@ -1,4 +1,4 @@
-"""Saves the programs that a release must keep loading. Run it with that release, on its oldest torch:
+"""Saves the programs that a release must keep loading. Run it with that release, on torch 2.11:
 
 torchrun --nproc-per-node=2 tests/ops/saved/save.py FOLDER
 """

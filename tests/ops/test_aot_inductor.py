@@ -1,0 +1,26 @@
+import tempfile
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import fused_gather
+from tests.support.world import on_ranks
+
+
+@pytest.mark.slow
+@on_ranks(2, paths=("direct", "staged"))
+def test_a_package_serves_any_length(world):
+    class Module(torch.nn.Module):
+        def forward(self, x):
+            shard = fused_gather.reduce_scatter_unpad(x, 1).sin()
+            return fused_gather.gather_unpad(shard, 1, x.size(1)) + 1
+
+    shapes = [{1: torch.export.Dim("s", min=2, max=999)}]
+    program = torch.export.export(Module(), (world.data(2, 37, 4),), dynamic_shapes=shapes)
+    with tempfile.TemporaryDirectory() as folder:
+        path = torch._inductor.aoti_compile_and_package(program, package_path=f"{folder}/model.pt2")
+        model = torch._inductor.aoti_load_package(path)
+        for size in (2, 3, 8, 101):
+            x = world.data(2, size, 4)
+            assert_close(model(x), (x * 2).sin() + 1)

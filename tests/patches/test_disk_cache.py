@@ -1,0 +1,33 @@
+"""The on-disk compile cache, for a plan's graphs."""
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+from torch.distributed.tensor import DTensor, Partial, Shard
+from torch.testing import assert_close
+
+import fused_gather
+from tests.support.world import on_ranks
+
+
+@pytest.mark.core
+@on_ranks(2, paths=("staged",))
+def test_it_serves_the_same_plan_and_no_other(world):
+    mesh = world.mesh
+
+    def is_hit(op, dim):
+        def function(x):
+            summed = DTensor.from_local(x, mesh, [Partial(op)])
+            return summed.redistribute(placements=[Shard(dim)]).to_local() + 12
+
+        torch.compiler.reset()
+        before, x = counters["aot_autograd"]["autograd_cache_hit"], world.data(6, 6)
+        expected = world.shard(x * (2 if op == "sum" else 1), dim) + 12
+        assert_close(torch.compile(function, fullgraph=True)(x), expected)
+        return counters["aot_autograd"]["autograd_cache_hit"] > before
+
+    if torch.__version__ < "2.12":
+        assert [is_hit("sum", 0), is_hit("sum", 0)] == [False, False]  # stock torch
+    fused_gather.enable()
+    calls = [("sum", 0), ("sum", 0), ("sum", 1), ("max", 0), ("max", 0)]
+    assert [is_hit(*call) for call in calls] == [False, True, False, False, True]
