@@ -45,12 +45,12 @@ def test_exchanged_sizes_make_a_default_plan_right(world):
 
 @pytest.mark.core
 @on_ranks(2)
-def test_without_them_the_error_names_both_remedies(world):
+def test_without_them_the_error_names_the_option_that_works(world):
     tell_peers(world)
     fused_gather.enable()
     sharded, unsharded = models(world)
     message = common_error(sharded, world.data(2, 7, 4))
-    assert_says(message, "to size 8", "to size 6", "use_local_output=False", "exchange_sizes=True")
+    assert_says(message, "to size 8", "to size 6", "keep_sharded=True")
     assert_close(sharded(world.data(2, 8, 4)), unsharded(world.data(2, 8, 4)))
 
 
@@ -60,7 +60,7 @@ def test_without_them_the_error_names_both_remedies(world):
 def test_compile_refuses_with_the_remedy(world, fullgraph):
     fused_gather.enable(exchange_sizes=True)
     sharded, _ = models(world)
-    with pytest.raises(Exception, match="pass use_local_output=False"):
+    with pytest.raises(Exception, match="keep_sharded=True"):
         torch.compile(sharded, backend="aot_eager", fullgraph=fullgraph)(world.data(2, 7, 4))
 
 

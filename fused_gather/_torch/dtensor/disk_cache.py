@@ -17,6 +17,9 @@ from fused_gather._torch import TORCH_VERSION, groups
 from fused_gather._torch.cache_key import lowering_key
 from fused_gather._torch.patch import Patch
 
+_TOLD_BY_REPR = bool, int, str, torch.dtype, torch.Size, Shard, Replicate, Partial
+_CLOSURES = "prim_from_local", "prim_redistribute", "prim_to_local"
+
 
 class _Unknown(Exception):
     """A value whose text might not tell all that it means."""
@@ -24,16 +27,7 @@ class _Unknown(Exception):
 
 def _text(value: Any) -> str:
     kind = type(value)
-    if value is None or kind in (
-        bool,
-        int,
-        str,
-        torch.dtype,
-        torch.Size,
-        Shard,
-        Replicate,
-        Partial,
-    ):
+    if value is None or kind in _TOLD_BY_REPR:
         return repr(value)
     if kind in (list, tuple, dict):
         return f"[{', '.join(map(_text, value.items() if kind is dict else value))}]"
@@ -54,9 +48,6 @@ def _closure_text(node: fx.Node) -> str | None:
         return _text([target.__name__, {name: cell.cell_contents for name, cell in cells.items()}])
     except _Unknown:
         return None
-
-
-_CLOSURES = "prim_from_local", "prim_redistribute", "prim_to_local"
 
 
 def _key_with_closures_spelled_out(

@@ -39,8 +39,8 @@ def _length(output: Tensor, dim: int, over: list[int], mesh: Any, sources: list[
     raise ValueError(
         f"local_map cannot know the length of dim {dim} of its result: this rank has {rows} rows, "
         f"from inputs with {[source[3] for source in alike]} of {[source[2] for source in alike]}, "
-        f"which {num_ranks} ranks do not divide. Use to_local() and DTensor.from_local(..., shape=, "
-        "stride=) instead, or in eager mode fused_gather.enable(exchange_sizes=True)"
+        f"which {num_ranks} ranks do not divide. Use to_local() and DTensor.from_local with a "
+        "shape and stride, or in eager mode fused_gather.enable(exchange_sizes=True)"
     )
 
 
