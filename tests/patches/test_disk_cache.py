@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 from torch.distributed.tensor import DTensor, Partial, Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.testing import assert_close
 
 import fused_gather
@@ -31,3 +32,21 @@ def test_it_serves_the_same_plan_and_no_other(world):
     fused_gather.enable()
     calls = [("sum", 0), ("sum", 0), ("sum", 1), ("max", 0), ("max", 0)]
     assert [is_hit(*call) for call in calls] == [False, True, False, False, True]
+
+
+@pytest.mark.core
+@on_ranks(2, paths=("staged",))
+def test_it_serves_new_weights_of_the_same_shape(world):
+    def is_hit(width):
+        linear, x = torch.nn.Linear(4, width), world.data(5, 4)
+        expected = world.shard(linear(x), 1)
+        parallelize_module(linear, world.mesh, ColwiseParallel())
+        torch.compiler.reset()
+        before = counters["aot_autograd"]["autograd_cache_hit"]
+        with torch.no_grad():
+            assert_close(torch.compile(linear, fullgraph=True, dynamic=True)(x), expected)
+        return counters["aot_autograd"]["autograd_cache_hit"] > before
+
+    fused_gather.enable()
+    # The first rank's shard is the same at both widths.
+    assert [is_hit(width) for width in (6, 6, 5)] == [False, True, False]

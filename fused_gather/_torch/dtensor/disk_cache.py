@@ -2,6 +2,7 @@
 
 Dynamo turns from_local, redistribute and to_local into closures over their constant arguments. The
 key cannot see into a closure, so torch never caches a graph that has one. We add what they hold.
+On 2.11 the key also has a DTensor input's values, which no two launches share.
 """
 
 from collections.abc import Callable
@@ -94,6 +95,16 @@ def _extend_key(
         dist.get_rank() if dist.is_initialized() else None,
         [f"{index} {placements} {_text(mesh)}" for index, placements, mesh in inputs],
     )
+    if not hasattr(DTensor, "_stable_hash_for_caching"):
+        details.example_inputs = [_without_values(each) for each in example_inputs]
+
+
+def _without_values(value: Any) -> Any:
+    """Of a plain tensor the key takes only the shape, the strides and the like."""
+    if type(value) is not DTensor:
+        return value
+    whole = value.shape, value.stride(), value.requires_grad, value._spec.shard_order
+    return value._local_tensor, repr(whole)
 
 
 _CACHE = "torch._functorch._aot_autograd.autograd_cache"
