@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from torch import fx
+
 from fused_gather._torch import long_sums, names, passes, short_shards, tiling
 from fused_gather._torch.patch import Patch
 
@@ -19,6 +21,23 @@ _undos: dict[Patch, Callable[[], None]] = {}
 def is_compiling() -> bool:
     """Unlike torch.compiler.is_compiling(), also below Dynamo."""
     return names.TracingContext.try_get() is not None
+
+
+def add_joint_graph_pass(rewrite: Callable[[fx.Graph], bool]) -> None:
+    """Runs it before Inductor's own, and leaves the config's custom passes to the user.
+
+    `rewrite` returns whether it changed the graph.
+    """
+
+    def rewrite_first(
+        original: Callable[..., Any], graph: fx.GraphModule, *args: Any, **kwargs: Any
+    ) -> Any:
+        if rewrite(graph.graph):
+            graph.recompile()
+        return original(graph, *args, **kwargs)
+
+    owner = "torch._inductor.compile_fx"
+    PATCHES.append(Patch(owner, "joint_graph_passes", "graph, ...", rewrite_first))
 
 
 def apply_patches() -> None:

@@ -154,7 +154,7 @@ def test_local_map_refuses_to_guess(world):
     doubled = local_map(lambda x: x.repeat_interleave(2, 1), [Shard(1)], ([Shard(1)],))
     check(world, doubled, lambda x: x.repeat_interleave(2, 1), (3, 6, 4), Shard(1))
     message = error_of(doubled, world.distribute(world.data(3, 7), Shard(1)))
-    assert_says(message, "length of dim 1", "of [7]", "DTensor.from_local(..., shape=")
+    assert_says(message, "length of dim 1", "of [7]", "DTensor.from_local with a shape")
 
 
 def to(placement):
