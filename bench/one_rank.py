@@ -26,6 +26,7 @@ from bench import copies, measure
 from bench.report import add_output_option, hardware, print_table, progress, save_json
 from examples import llama
 from fused_gather import _inductor
+from fused_gather._torch import compiler
 
 RANKS = 8
 # Whether each is compiled, and whether it is ours.
@@ -51,10 +52,11 @@ def make_block(width: int, mesh: DeviceMesh) -> nn.Module:
 @contextlib.contextmanager
 def setting(variant: str) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
+        if "full-width" in variant:
+            others = [patch for patch in compiler.PATCHES if patch is not _inductor.PATCH]
+            stack.enter_context(mock.patch.object(compiler, "PATCHES", others))
         if VARIANTS[variant][1]:
             stack.enter_context(fused_gather.enabled())
-        if "full-width" in variant:
-            stack.enter_context(mock.patch.object(_inductor, "move_copies_to_narrow_sides", bool))
         yield
 
 

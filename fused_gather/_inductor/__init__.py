@@ -4,4 +4,5 @@ from fused_gather._inductor.narrow_copies import move_copies_to_narrow_sides
 from fused_gather._torch import compiler
 
 # On the joint graph: the backward pass would otherwise keep the copies alive.
-compiler.add_joint_graph_pass(move_copies_to_narrow_sides)
+PATCH = compiler.joint_graph_patch(move_copies_to_narrow_sides)
+compiler.PATCHES.append(PATCH)

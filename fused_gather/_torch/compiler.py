@@ -23,10 +23,10 @@ def is_compiling() -> bool:
     return names.TracingContext.try_get() is not None
 
 
-def add_joint_graph_pass(rewrite: Callable[[fx.Graph], bool]) -> None:
-    """Runs it before Inductor's own, and leaves the config's custom passes to the user.
+def joint_graph_patch(rewrite: Callable[[fx.Graph], bool]) -> Patch:
+    """Runs `rewrite` before Inductor's own, and leaves the config's custom passes to the user.
 
-    `rewrite` returns whether it changed the graph.
+    It returns whether it changed the graph.
     """
 
     def rewrite_first(
@@ -36,8 +36,7 @@ def add_joint_graph_pass(rewrite: Callable[[fx.Graph], bool]) -> None:
             graph.recompile()
         return original(graph, *args, **kwargs)
 
-    owner = "torch._inductor.compile_fx"
-    PATCHES.append(Patch(owner, "joint_graph_passes", "graph, ...", rewrite_first))
+    return Patch("torch._inductor.compile_fx", "joint_graph_passes", "graph, ...", rewrite_first)
 
 
 def apply_patches() -> None:
