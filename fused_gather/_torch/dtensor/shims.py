@@ -114,9 +114,30 @@ _MEAN_GUARD = Patch(
 )
 
 
+def _read_strides_after_sizes(
+    original: Callable[..., Any], meta: Any, all_args: Any, *, curr_start_idx: int
+) -> tuple[tuple[int, ...], ...]:
+    """A graph returns a DTensor's symbolic sizes and then its symbolic strides, and torch takes the
+    sizes for both. The next compiled block then sees other strides, and compiles again."""
+    values = iter(all_args[curr_start_idx:])
+    return tuple(
+        tuple(next(values) if each is None else each for each in outer)
+        for outer in (meta.outer_size, meta.outer_stride)
+    )
+
+
+_OUTPUT_STRIDES = Patch(
+    "torch._functorch._aot_autograd.schemas:SubclassCreationMeta",
+    "compute_outer_size_and_stride",
+    "self, all_args, curr_start_idx",
+    _read_strides_after_sizes,
+)
+
+
 def needed() -> list[Patch]:
     shims = [
         (_SIZE_RECURSION, TORCH_VERSION < (2, 16)),
+        (_OUTPUT_STRIDES, TORCH_VERSION < (2, 12)),
         (_STRAY_OPS, TORCH_VERSION < (2, 13)),
         (_SIZE_FORMULAS, TORCH_VERSION < (2, 16)),
         (_MEAN_GUARD, TORCH_VERSION >= (2, 14)),
