@@ -2,6 +2,7 @@
 
 #include <cuda_pipeline_primitives.h>
 
+#include <algorithm>
 #include <climits>
 #include <type_traits>
 
@@ -34,9 +35,19 @@ struct GlobalMemory {
   }
 };
 
+// Only the data-centre GPUs hold 2,048 threads on a multiprocessor. ptxas refuses a bound too high.
+#if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000 || __CUDA_ARCH__ == 1030
+constexpr int kMostResidentThreads = 2048;
+#else
+constexpr int kMostResidentThreads = 1024;
+#endif
+template <typename Kernel>
+constexpr int kResidentBlocks =
+    std::min(Kernel::kResidentBlocks, kMostResidentThreads / Kernel::kBlockThreads);
+
 // __grid_constant__ lets threads index a ragged split's table without a copy in local memory.
 template <typename Kernel>
-__global__ void __launch_bounds__(Kernel::kBlockThreads, Kernel::kResidentBlocks)
+__global__ void __launch_bounds__(Kernel::kBlockThreads, kResidentBlocks<Kernel>)
     row_copy_kernel(const __grid_constant__ Kernel kernel) {
   extern __shared__ Vector shared[];
   FG_UNROLL

@@ -24,11 +24,13 @@ def start_and_wait(call: Call, op: Any, tensor: Tensor, *arguments: Any) -> Tens
 
 def prefix(flat: Tensor, shape: Sequence[int]) -> Tensor:
     """The first elements of a flat tensor, in a shape."""
-    if any(names.guard_or_false(length == 0) for length in shape):
-        return flat.new_empty(shape)  # Inductor cannot order the strides of an empty view
     numel = math.prod(shape)
     if not names.statically_known_true(numel == flat.numel()):
         names.check(numel <= flat.numel())
         # Python's slicing would guard on whether anything is cut.
         flat = torch.ops.aten.slice.Tensor(flat, 0, 0, numel)
+    if any(names.guard_or_false(length == 0) for length in shape):
+        # Inductor cannot order the strides of an empty view. The copy keeps the result tied to its
+        # collective, or this rank's graph would be split and recomputed unlike its peers'.
+        return flat.new_empty(shape).copy_(flat.view(shape))
     return flat.view(shape)

@@ -1,4 +1,4 @@
-"""Keeps the compiler's passes from merging, folding or running a collective of ours.
+"""Keeps the compiler's passes from merging, folding, moving or running a collective of ours.
 
 They judge by one rank's graph. Two inputs can be equal, or one can be a constant, on that rank
 alone, and its peers would then wait for a collective that it never runs.
@@ -71,6 +71,34 @@ def _is_ours(target: Any) -> bool:
     return getattr(target, "namespace", None) == "fused_gather"
 
 
+def _is_collective(node: fx.Node) -> bool:
+    return _IDENTITY in node.meta or getattr(node.target, "namespace", None) == "_c10d_functional"
+
+
+def _pin_to_the_backward(
+    original: Callable[..., Any], joint_module: fx.GraphModule, *args: Any, **kwargs: Any
+) -> Any:
+    """The partitioner runs in the forward pass whatever it can, if the result is cheap to save. On
+    an empty rank that can be a collective, or the only use of one that a checkpoint recomputes."""
+    from torch._functorch.partitioners import must_recompute
+
+    nodes = joint_module.graph.nodes
+    is_ours = any(_IDENTITY in node.meta or _is_ours(node.target) for node in nodes)
+    recomputed: set[fx.Node] = set()
+    for node in nodes if is_ours else ():
+        if not (_is_collective(node) or recomputed.intersection(node.all_input_nodes)):
+            continue
+        if must_recompute(node):
+            recomputed.add(node)
+        elif node.meta.get("partitioner_tag") == "is_backward" and not _is_size(node):
+            node.meta["partitioner_tag"] = "must_be_in_backward"
+    return original(joint_module, *args, **kwargs)
+
+
+def _is_size(node: fx.Node) -> bool:
+    return isinstance(node.meta.get("val"), int | torch.SymInt)
+
+
 # The estimators run a collective on a dummy input, which our ops refuse. Without a measurement the
 # schedulers use their formula.
 
@@ -96,6 +124,9 @@ def _skip_simulation(original: Callable[..., float | None], snode: Any) -> float
 
 PATCHES = [
     Patch("torch._functorch.partitioners", "fx_graph_cse", "fx_g, ...", _merge_like_identities),
+    Patch(
+        "torch._functorch.partitioners", "classify_nodes", "joint_module, ...", _pin_to_the_backward
+    ),
     Patch("torch._inductor.freezing", "fx_graph_cse", "fx_g, ...", _merge_like_identities),
     Patch(
         "torch._inductor.constant_folding:ConstantFolder",
