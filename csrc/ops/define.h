@@ -12,6 +12,25 @@
 
 namespace fused_gather {
 
+// AOTInductor passes an empty list as None, which no other argument of ours can be. The schemas
+// cannot allow None instead, because Inductor's C++ wrapper has no optional lists.
+class WithEmptyLists final : public c10::OperatorKernel {
+ public:
+  explicit WithEmptyLists(c10::KernelFunction kernel) : kernel_(std::move(kernel)) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
+    for (auto it = stack->end() - op.schema().arguments().size(); it != stack->end(); ++it) {
+      if (it->isNone()) {
+        *it = c10::List<int64_t>();
+      }
+    }
+    kernel_.callBoxed(op, keys, stack);
+  }
+
+ private:
+  c10::KernelFunction kernel_;
+};
+
 template <typename Kernel>
 void define(
     torch::Library& library,
@@ -26,7 +45,10 @@ void define(
   // The last is for sparse tensors and other devices, so that they get our error.
   using Key = c10::DispatchKey;
   for (const Key key : {Key::CPU, Key::CUDA, Key::CompositeExplicitAutograd}) {
-    library.impl(name.c_str(), torch::dispatch(key, Kernel(kernel)));
+    auto boxed = torch::CppFunction::makeFromBoxedFunctor(
+        std::make_unique<WithEmptyLists>(
+            c10::KernelFunction::makeFromUnboxedRuntimeFunction(kernel)));
+    library.impl(name.c_str(), torch::dispatch(key, std::move(boxed)));
   }
   library.impl(
       name.c_str(),
