@@ -74,6 +74,23 @@ def test_one_graph(world, overlap):
             check(world, compiled, (3, size, 8), 1, overlap=overlap)
 
 
+@pytest.mark.core
+@pytest.mark.parametrize("shape", [(1, 7, 8), (3, 1, 8), (3, 2, 8), (7, 8)], ids=str)
+@on_ranks(2, paths=("staged", "cuda"))
+def test_compiled_gradients_where_the_result_needs_no_copy(world, shape):
+    check(world, torch.compile(mlp, fullgraph=True, backend="aot_eager"), shape, len(shape) - 2)
+
+
+@on_ranks(2, paths=("direct",))
+def test_results_can_be_changed_in_place(world):
+    def in_place(shard, dim, size, gate, up, down):
+        a, b = gather_matmul(shard, dim, size, [gate, up])
+        return matmul_reduce_scatter(a.tanh_() * b, down, dim).mul_(1)
+
+    for batch in (1, 2):
+        check(world, in_place, (batch, 7, 8), 1)
+
+
 @on_ranks(2)
 def test_autocast(world):
     (x, gate, up, down), mine = operands(world, (2, 7, 8), 1, 6, torch.float32)

@@ -64,6 +64,7 @@ class Installation:
         return self.start(*arguments, **environment).communicate()[0]
 
 
+@pytest.mark.skipif(torch.version.cuda is None, reason="needs a torch that would use nvcc")
 def test_a_wheel_builds_on_first_import(distributions, tmp_path):
     assert distributions[".whl"].name.endswith("py3-none-any.whl")
     installed = Installation(tmp_path, distributions[".whl"])
@@ -71,22 +72,27 @@ def test_a_wheel_builds_on_first_import(distributions, tmp_path):
     failure = installed.output("-c", USE, CXX="no-such-c++")
     assert "needs a C++20 compiler to build, but found no no-such-c++" in failure
 
-    architectures = {"TORCH_CUDA_ARCH_LIST": "8.6;Hopper"}
-    interrupted = installed.start("-c", USE, **architectures)
+    nvcc = tmp_path / "nvcc"  # it fails, and so the library is built without the kernel
+    version = f"release {torch.version.cuda}"
+    nvcc.write_text(f'#!/bin/sh\necho "$1" >>{nvcc}.calls\necho {version}\n[ "$1" = --version ]')
+    nvcc.chmod(0o755)
+    interrupted = installed.start("-c", USE, CUDACXX=str(nvcc))
     while not list(tmp_path.glob("cache/*/*/build-*/build.ninja")):
         assert interrupted.poll() is None, interrupted.stdout.read()
         time.sleep(0.1)
     os.killpg(interrupted.pid, signal.SIGKILL)
     assert f"building once for torch {torch.__version__}" in interrupted.communicate()[0]
 
-    ranks = [installed.start("-c", USE, **architectures) for _ in range(3)]
+    ranks = [installed.start("-c", USE, CUDACXX=str(nvcc)) for _ in range(3)]
     outputs = [rank.communicate()[0] for rank in ranks]
     assert all(output.endswith("[0, 1, 2]\n") for output in outputs), outputs
     assert sum("building once" in output for output in outputs) == 1
     assert not list(tmp_path.glob("cache/*/*/build-*"))
-    expected = "8.6 9.0+PTX" if load.native.cuda_architectures else "none"
-    info = installed.output("-m", "fused_gather", "info", **architectures)
-    assert f"CUDA architectures: {expected}" in info and "building" not in info
+
+    nvcc.with_suffix(".calls").unlink()
+    info = installed.output("-m", "fused_gather", "info", CUDACXX=str(nvcc))
+    assert f"none ({nvcc} could not build it" in info and "building" not in info
+    assert set(nvcc.with_suffix(".calls").read_text().split()) == {"--version"}
 
 
 @pytest.mark.parametrize("kind", ["sdist", "git"])
@@ -101,9 +107,14 @@ def test_an_sdist_and_a_git_url_ship_the_same_sources(kind, source, distribution
 
 def test_a_library_built_ahead_serves_its_own_torch_only(distributions, tmp_path):
     installed = Installation(
-        tmp_path, distributions[".gz"], "--no-build-isolation", TORCH_CUDA_ARCH_LIST="9.0"
+        tmp_path, distributions[".gz"], "--no-build-isolation", TORCH_CUDA_ARCH_LIST="8.6;Hopper"
     )
     assert list(Path(tmp_path, "site/fused_gather/_prebuilt").glob("*/*.so"))
-    assert installed.output("-c", USE, CXX="no-such-c++").endswith("[0, 1, 2]\n")
+    assert installed.output("-c", USE, CXX="no-such-c++", TORCH_CUDA_ARCH_LIST="").endswith(
+        "[0, 1, 2]\n"
+    )
+    expected = "8.6 9.0+PTX" if load.native.cuda_architectures else "none"
+    info = installed.output("-m", "fused_gather", "info", TORCH_CUDA_ARCH_LIST="")
+    assert f"CUDA architectures: {expected}" in info
     other_torch = "import torch; torch.version.git_version = 'other'; import fused_gather"
     assert "building once" in installed.output("-c", other_torch, CXX="no-such-c++")

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from tests.support.programs import commit_a_copy, output_of
 
@@ -13,7 +14,7 @@ pytestmark = pytest.mark.slow
 
 class Venv:
     def __init__(self, folder):
-        self.folder, self.url = folder, f"git+file://{commit_a_copy(folder / 'checkout')}"
+        self.folder, self.checkout = folder, commit_a_copy(folder / "checkout")
         output_of(sys.executable, "-m", "venv", folder / "venv")
         inherited = {
             name: value
@@ -33,31 +34,24 @@ class Venv:
         return {name: value.strip() for name, _, value in (x.partition(":") for x in lines)}
 
 
-@pytest.fixture(scope="module")
-def venv(tmp_path_factory):
-    venv = Venv(tmp_path_factory.mktemp("plain"))
-    venv.run("pip", "install", "--no-compile", "torch==2.13.0")
-    venv.run("pip", "install", venv.url)
-    yield venv
-    subprocess.run(["rm", "-r", venv.folder], check=True)  # gigabytes
+@pytest.fixture
+def venv(tmp_path):
+    yield Venv(tmp_path)
+    subprocess.run(["rm", "-r", tmp_path], check=True)  # gigabytes
 
 
 def test_the_demo_runs(venv):
+    venv.run("pip", "install", "--no-compile", "torch==2.13.0")
+    venv.run("pip", "install", f"git+file://{venv.checkout}")
     assert "[batch, 4, s, 8]" in venv.run("python", "-m", "fused_gather", "demo")
 
 
-def test_an_nvcc_that_fails_is_tried_once_and_named(venv):
-    nvcc = venv.folder / "nvcc"
-    nvcc.write_text(f'#!/bin/sh\necho "$1" >>{nvcc}.calls\necho release 13.0\n[ "$1" = --version ]')
-    nvcc.chmod(0o755)
-    assert f"none ({nvcc} could not build it" in venv.info(CUDACXX=nvcc)["CUDA architectures"]
-    nvcc.with_suffix(".calls").unlink()
-    venv.info(CUDACXX=nvcc)
-    assert set(nvcc.with_suffix(".calls").read_text().split()) == {"--version"}
-
-
+@pytest.mark.skipif(not str(torch.version.cuda).startswith("13."), reason="needs torch for CUDA 13")
 def test_the_extra_brings_an_nvcc_that_builds_the_kernel(venv):
-    venv.run("pip", "install", f"fused-gather[nvcc] @ {venv.url}")
+    # uv links this environment's torch from its cache, where pip would copy gigabytes.
+    uv = sys.executable, "-m", "uv", "pip", "install", "--python", venv.folder / "venv"
+    output_of(*uv, f"torch=={torch.__version__.partition('+')[0]}")
+    venv.run("pip", "install", f"{venv.checkout}[nvcc]")
     info = venv.info(TORCH_CUDA_ARCH_LIST="native")
     assert info["nvcc"].startswith(str(venv.folder / "venv"))
     assert {"8.0", "9.0", "10.0"} < set(info["CUDA architectures"].split())

@@ -1,7 +1,7 @@
 """Default plans under `enable(keep_sharded=True)`."""
 
-import contextlib
 import copy
+import re
 import warnings
 
 import pytest
@@ -157,14 +157,20 @@ def test_heads_that_the_ranks_do_not_divide(world):
     assert_says(message, "3 heads of 8", "2 ranks do not divide")
 
 
+def modules_too_late():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        with fused_gather.enabled(keep_sharded=True):
+            text = " ".join(str(warning.message) for warning in caught)
+    return sum(map(int, re.findall(r"too late for (\d+) modules.*before parallelize_mod", text)))
+
+
 @pytest.mark.core
 @pytest.mark.parametrize("early", [False, True])
 @on_ranks(2, paths=("staged",))
 def test_switching_it_on_too_late(world, early):
+    before = modules_too_late()  # torch's caches can keep an earlier test's model alive
     with fused_gather.enabled(keep_sharded=early):
         model = parallelize_module(Model(), world.mesh, PLAN)
         assert isinstance(model.embedding(torch.zeros(1, 7).long()), DTensor) == early
-    expected = pytest.warns(UserWarning, match="too late for 8 modules.*before parallelize_module")
-    with warnings.catch_warnings(), contextlib.nullcontext() if early else expected:
-        warnings.simplefilter("error" if early else "always")
-        fused_gather.enable(keep_sharded=True)
+    assert modules_too_late() == before + (0 if early else 8)

@@ -1,4 +1,4 @@
-"""No compiler pass may merge, fold, drop or misread a collective."""
+"""No compiler pass may merge, fold, move, drop or misread a collective."""
 
 from unittest import mock
 
@@ -7,8 +7,15 @@ import torch
 import torch.distributed._functional_collectives as funcol
 from torch._inductor import config
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
-from fused_gather import all_to_all_unpad, gather_ragged, gather_unpad, reduce_scatter_unpad
+from fused_gather import (
+    all_to_all_unpad,
+    gather_ragged,
+    gather_unpad,
+    reduce_scatter_unpad,
+    take_shard,
+)
 from tests.support.compiling import Recorder, calls
 from tests.support.world import on_ranks
 
@@ -51,6 +58,49 @@ def test_stock_torch_merges_collectives_of_equal_inputs(world):
     recorder = Recorder()
     torch.compile(function, backend=recorder)(world.data(4).requires_grad_())
     assert len(calls(recorder.forward[0], "all_gather")) == 1
+
+
+def there_and_back(x):
+    return gather_unpad(reduce_scatter_unpad(x, 1).sin(), 1, 1)
+
+
+ONE_ROW = {
+    "no op between": lambda x: gather_unpad(reduce_scatter_unpad(x, 1), 1, 1),
+    "an op between": there_and_back,
+    "a slice": lambda x: gather_unpad(take_shard(x, 1), 1, 1),
+    "an all-to-all": lambda x: all_to_all_unpad(reduce_scatter_unpad(x, 1), 1, 1, 2),
+    "a checkpoint": lambda x: checkpoint(there_and_back, x, use_reentrant=False),
+    "a split": lambda x: gather_unpad(reduce_scatter_unpad(x, 1).split(2, 2)[0], 1, 1),
+}
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("case", ONE_ROW)
+@on_ranks(2)
+def test_an_empty_rank_splits_its_graph_as_its_peers_do(world, case):
+    function = ONE_ROW[case]
+    compiled = torch.compile(function, backend="aot_eager_decomp_partition", fullgraph=True)
+    x = world.data(3, 1, 4, seed=world.rank).requires_grad_()
+    results = [run(x) for run in (compiled, function)]
+    assert_close(*results)
+    assert_close(*(torch.autograd.grad(each.square().sum(), x) for each in results))
+
+
+@on_ranks(2, paths=("staged",))
+def test_stock_torch_moves_a_backward_collective_to_the_forward_pass(world):
+    class Function(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * funcol.all_reduce(ctx.saved_tensors[0].sum(), "sum", world.name)
+
+    recorder = Recorder()
+    torch.compile(lambda x: Function.apply(x), backend=recorder)(world.data(4).requires_grad_())
+    assert len(calls(recorder.forward[0], "all_reduce")) == 1
 
 
 @pytest.mark.core
