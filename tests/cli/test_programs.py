@@ -17,6 +17,7 @@ PAGES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", [[sys.executable], torchrun(2)], ids=["alone", "torchrun"])
 def test_the_demo(launcher):
     table = output_of(*launcher, "-m", "fused_gather", "demo", cwd=ROOT).rpartition("\n\n")[2]
@@ -31,12 +32,14 @@ def test_the_demo(launcher):
         assert rows["batch 2, length 101"][0].startswith("FAILS")
 
 
+@pytest.mark.slow
 def test_the_example_learns():
     output = output_of(*torchrun(2), "-m", "examples.train", "--backend=aot_eager", cwd=ROOT)
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
     assert len(losses) == 30 and losses[-1] < losses[0] / 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "stems"),
     [

@@ -23,6 +23,7 @@ def gradients(loss, x, *modules, summed=0):
     return grads
 
 
+@pytest.mark.slow
 @on_ranks(3, paths=("staged", "cuda"))
 def test_ulysses(world):
     model = ulysses.Attention().to(world.device)
@@ -40,6 +41,7 @@ def test_ulysses(world):
         assert_close(ours, (world.shard(grad, 1), *rest), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 @on_ranks(3, paths=("staged", "cuda"))
 def test_experts(world):
     router = nn.Linear(16, 3).to(world.device)

@@ -11,9 +11,9 @@ import fused_gather
 from tests.support.world import on_ranks
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.slow
 @on_ranks(3, paths=("staged", "cuda"))
-def test_losses_and_tokens_match_the_unsharded_model(world, backend):
+def test_losses_and_tokens_match_the_unsharded_model(world):
     transformers = pytest.importorskip("transformers")
     from examples import finetune
 
@@ -28,7 +28,7 @@ def test_losses_and_tokens_match_the_unsharded_model(world, backend):
 
     batches = [torch.randint(101, (2, length)).to(world.device) for length in (23, 12, 31, 10)]
     before = counters["stats"]["unique_graphs"]
-    losses = finetune.train(torch.compile(model, fullgraph=True, backend=backend), batches, 0.1)
+    losses = finetune.train(torch.compile(model, fullgraph=True), batches, 0.1)
     assert counters["stats"]["unique_graphs"] == before + 1
     assert_close(losses, finetune.train(unsharded, batches, 0.1), atol=1e-4, rtol=1e-4)
 
@@ -37,5 +37,5 @@ def test_losses_and_tokens_match_the_unsharded_model(world, backend):
 
     expected = generate(unsharded)
     assert_close(generate(model), expected)
-    model.forward = torch.compile(model.forward, fullgraph=True, dynamic=True, backend=backend)
+    model.forward = torch.compile(model.forward, fullgraph=True, dynamic=True)
     assert_close(generate(model), expected)

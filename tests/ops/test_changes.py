@@ -12,6 +12,7 @@ from tests.support.ranks import Ranks
 from tests.support.world import on_ranks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("grad", ["slice", "sum"])
 @on_ranks(3)
 def test_a_contrastive_loss_with_an_empty_rank(world, grad):

@@ -236,6 +236,7 @@ def run_from_the_shared_cache(transport):
     return counters["aot_autograd"]["autograd_cache_hit"]
 
 
+@pytest.mark.slow
 @pytest.mark.core
 def test_a_cache_shared_by_ranks_transports_and_group_sizes():
     for num_ranks in (2, 3):

@@ -38,6 +38,7 @@ for name, feature in features.items():
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("hidden", "failing"),
     [

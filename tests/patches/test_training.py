@@ -56,6 +56,7 @@ def train_reference_model(world, batches):
             check_reference_step(world, compiled, unsharded, batches[step % len(batches)], length)
 
 
+@pytest.mark.slow
 @pytest.mark.core
 @on_ranks(2)
 def test_reference_model_trains_on_one_graph(world):
@@ -63,6 +64,7 @@ def test_reference_model_trains_on_one_graph(world):
         train_reference_model(world, batches=[2, 3])
 
 
+@pytest.mark.slow
 @on_ranks(4, paths=("direct", "cuda"))
 def test_reference_model_trains_on_one_graph_on_more_ranks(world):
     train_reference_model(world, batches=[2, 3])
@@ -74,6 +76,7 @@ def test_reference_model_trains_on_one_graph_with_a_batch_of_one(world):
     train_reference_model(world, batches=[1])
 
 
+@pytest.mark.slow
 @on_ranks(4, paths=("direct", "cuda"))
 def test_reference_model_at_short_lengths(world):
     fused_gather.enable()
@@ -107,6 +110,7 @@ def random_lengths(world):
     return [*random.Random(0).sample(range(shortest, 200), 19), shortest]
 
 
+@pytest.mark.slow
 @pytest.mark.core
 @on_ranks(2, paths=("direct", "cuda"))
 def test_llama_trains_on_one_graph(world):
@@ -114,11 +118,13 @@ def test_llama_trains_on_one_graph(world):
         train_llama(world, random_lengths(world), "inductor", one_graph=True)
 
 
+@pytest.mark.slow
 @on_ranks(4, paths=("staged", "cuda"))
 def test_llama_trains_on_one_graph_on_more_ranks(world):
     train_llama(world, random_lengths(world), "inductor", one_graph=True)
 
 
+@pytest.mark.slow
 @on_ranks(2, paths=("direct",))
 def test_llama_at_short_lengths(world):
     train_llama(world, [4, 3, 2, 1], "aot_eager", one_graph=False)
@@ -133,6 +139,7 @@ class Block(nn.Module):
         return x + self.down(self.up(self.norm(x)).relu())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [None, pytest.param(True, marks=pytest.mark.core)])
 @on_ranks(3, paths=("staged", "cuda"))
 def test_block_with_a_dtensor_input_on_three_ranks(world, dynamic):

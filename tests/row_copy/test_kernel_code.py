@@ -12,6 +12,7 @@ from fused_gather._native import load
 from tests.support.programs import ROOT, build_and_run, output_of
 
 
+@pytest.mark.slow
 def test_the_kernels_thread_code_under_asan_and_ubsan(tmp_path):
     output = build_and_run(tmp_path, "address,undefined", "tests/row_copy/kernel_emulation.cpp")
     launches = [int(count) for count in re.findall(r"(\d+) launches\n", output)]
