@@ -34,7 +34,11 @@ inline bool can_serve(Kind kind, const Layout& layout, Slots slots) {
 inline Kind choose(Direction direction, const Layout& layout, Slots slots) {
   // The limits are where the kernels crossed on an H200. `python -m bench.kernel` times each.
   const int64_t run_bytes = layout.line_bytes() / layout.num_ranks;
-  const bool is_large_pack = direction == Direction::kPack && layout.full_bytes() >= (4 << 20);
+  const bool is_large = layout.full_bytes() >= (4 << 20);
+  if (is_large && direction == Direction::kUnpack && run_bytes >= (8 << 10)) {
+    return Kind::kLongRuns;
+  }
+  const bool is_large_pack = is_large && direction == Direction::kPack;
   const bool prefers_lines = run_bytes < (is_large_pack ? 256 : 32) && layout.line_bytes() <= 2048;
   if (prefers_lines && can_serve(Kind::kShortLines, layout, slots)) {
     return Kind::kShortLines;
