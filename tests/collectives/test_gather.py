@@ -186,6 +186,7 @@ def test_outputs_large_enough_to_stream(world, size):
     check_gather(world, full, 1, world.shard(full, 1))  # strided
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_more_than_two_to_the_31_bytes(world):
     size = 2**27 + 3

@@ -110,7 +110,7 @@ def test_under_torch_func(world):
     assert_close(result, x @ weight)
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 @on_ranks(2)
 def test_no_copy_of_the_whole(world, compiled):
     for shape in [(1, 301, 64), (4, 301, 64), (4, 15, 64)]:

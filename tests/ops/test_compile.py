@@ -91,6 +91,7 @@ def test_an_unbacked_length(world):
             assert_close(compiled(shard, torch.tensor(size)), full * 2)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_eager_static_and_dynamic_ranks_send_the_same_bytes(world):
     def function(shard, size, dim):

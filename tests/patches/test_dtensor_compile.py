@@ -25,6 +25,7 @@ def test_a_shrinking_length_is_never_stale(world):
         assert_close(compiled(world.distribute(full, Shard(0))), full + 1)
 
 
+@pytest.mark.slow
 @pytest.mark.core
 @pytest.mark.parametrize("style", ["default", "static", "dynamic", "marked", "other dim marked"])
 @on_ranks(3, paths=("direct", "cuda"))
@@ -47,6 +48,7 @@ def test_one_shard_stays_the_same_while_the_whole_changes(world, style):
                 assert_close(compiled(x), reference(full))
 
 
+@pytest.mark.slow
 @on_ranks(4, paths=("direct",))
 def test_lengths_on_a_mesh_that_shards_one_dim_twice(world):
     fused_gather.enable()
@@ -56,6 +58,7 @@ def test_lengths_on_a_mesh_that_shards_one_dim_twice(world):
         assert_close(compiled(world.distribute(full, Shard(0), Shard(0))), full + 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "target"),
     [
@@ -85,6 +88,7 @@ def test_each_redistribution_needs_one_graph(world, source, target):
         assert_close(x.grad.full_tensor(), grad * 2)
 
 
+@pytest.mark.slow
 @pytest.mark.core
 @pytest.mark.skipif(
     torch.__version__.startswith(("2.13.", "2.14.")),

@@ -92,7 +92,7 @@ def train(world, mesh, compiled, checkpointed=False, fsdp_mesh=None):
         pytest.param("no", False, marks=pytest.mark.core),
         pytest.param("whole", False, marks=pytest.mark.core),
         pytest.param("whole", True, marks=slow),
-        pytest.param("blocks", True, marks=pytest.mark.core),
+        pytest.param("blocks", True, marks=[pytest.mark.core, slow]),
     ],
 )
 @on_ranks(2, paths=("staged", "cuda"))

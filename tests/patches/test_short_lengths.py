@@ -16,8 +16,6 @@ from examples import llama
 from tests.support.models import assert_same_gradients
 from tests.support.world import on_ranks
 
-slow = pytest.mark.slow
-
 
 def guides_model(world):
     plan = {
@@ -42,13 +40,14 @@ def on_every_rank(value):
     return values
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "backend", "training", "first"),
     [
         pytest.param(guides_model, "aot_eager", True, 37, marks=pytest.mark.core),
-        pytest.param(guides_model, "inductor", True, 1, marks=slow),
-        pytest.param(guides_model, "inductor", False, 9, marks=slow),
-        pytest.param(small_llama, "inductor", True, 1, marks=slow),
+        (guides_model, "inductor", True, 1),
+        (guides_model, "inductor", False, 9),
+        (small_llama, "inductor", True, 1),
     ],
 )
 @on_ranks(4, paths=("staged", "cuda"))

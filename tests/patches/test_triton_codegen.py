@@ -62,6 +62,7 @@ def forget_earlier_tests():
     tiling_utils.get_pw_red_splits = inspect.unwrap(tiling_utils.get_pw_red_splits)
 
 
+@pytest.mark.slow
 @on_ranks(2, paths=("staged",))
 def test_the_reference_model(world):
     forget_earlier_tests()

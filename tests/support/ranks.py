@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import gc
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -41,6 +42,9 @@ def _serve(pipe, rank, num_ranks, device, folder):
     )
     # Scalar C++ compiles a third faster. Tests that need the default use vectorized().
     torch._inductor.config.cpp.simdlen = 1
+    # Tracing allocates fast, and the default has the collector walk all of torch's objects.
+    gc.freeze()
+    gc.set_threshold(50_000)
     with contextlib.suppress(EOFError):
         while True:
             function, kwargs, environment = pipe.recv()

@@ -202,12 +202,14 @@ def soak(calls):
                 gather_unpad(world.shard(full, 1), 1, size + (world.rank == 1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("num_ranks", [2, 8])
 def test_a_soak_of_mixed_calls_with_random_delays(num_ranks):
     with Ranks(num_ranks) as ranks:
         ranks.run(soak, {"calls": 4000 // num_ranks}, {"FUSED_GATHER_TRANSPORT": "direct"})
 
 
+@pytest.mark.slow
 def test_the_shared_memory_protocol_under_tsan(tmp_path):
     sources = "tests/transport/channel_race.cpp", "csrc/transport/direct/channel.cpp"
     assert build_and_run(tmp_path, "thread", *sources) == "5000 steps\n"
