@@ -69,7 +69,8 @@ def report(stem: Path, setup: str, results: list[Result]) -> None:
         return f"{text}, {'ok' if result.correct else 'WRONG'}"
 
     title = f"{stem.name}: torch {torch.__version__}, {setup}"
-    print(f"\n{title}\nTime, speed over '{contenders[0]}', peak memory over the result's size, check")
+    print(f"\n{title}")
+    print(f"Time, speed over '{contenders[0]}', peak memory over the result's size, check")
     print_table(["case", *contenders], [[c, *(cell(c, n) for n in contenders)] for c in cases])
     save_json(stem.with_suffix(".json"), setup, [asdict(result) for result in results])
     plot(stem.with_suffix(".png"), title, f"speed over '{contenders[0]}'", speedups)
