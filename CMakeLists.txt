@@ -68,6 +68,9 @@ endif()
 
 if(FUSED_GATHER_CUDA)
   set(CMAKE_CUDA_ARCHITECTURES OFF)
+  # NVIDIA's wheel keeps its libraries in lib, but its nvcc looks for them in lib64.
+  cmake_path(GET CMAKE_CUDA_COMPILER PARENT_PATH nvcc_dir)
+  set(CMAKE_CUDA_FLAGS_INIT "-L\"${nvcc_dir}/../lib\"")
   enable_language(CUDA)
 
   # Hosts with other GPUs may share the build cache, so "native" gets every family too.
