@@ -9,14 +9,15 @@
 #include <torch/library.h>
 
 #include "ops/autograd.h"
+#include "transport/gil.h"
 
 namespace fused_gather {
 
-// AOTInductor passes an empty list as None, which no other argument of ours can be. The schemas
-// cannot allow None instead, because Inductor's C++ wrapper has no optional lists.
-class WithEmptyLists final : public c10::OperatorKernel {
+// AOTInductor holds the GIL, and passes an empty list as None, which no other argument of ours can
+// be. The schemas cannot allow None instead, because Inductor's C++ wrapper has no optional lists.
+class ForAotInductor final : public c10::OperatorKernel {
  public:
-  explicit WithEmptyLists(c10::KernelFunction kernel) : kernel_(std::move(kernel)) {}
+  explicit ForAotInductor(c10::KernelFunction kernel) : kernel_(std::move(kernel)) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
     for (auto it = stack->end() - op.schema().arguments().size(); it != stack->end(); ++it) {
@@ -24,7 +25,7 @@ class WithEmptyLists final : public c10::OperatorKernel {
         *it = c10::List<int64_t>();
       }
     }
-    kernel_.callBoxed(op, keys, stack);
+    without_gil([&] { kernel_.callBoxed(op, keys, stack); });
   }
 
  private:
@@ -46,7 +47,7 @@ void define(
   using Key = c10::DispatchKey;
   for (const Key key : {Key::CPU, Key::CUDA, Key::CompositeExplicitAutograd}) {
     auto boxed = torch::CppFunction::makeFromBoxedFunctor(
-        std::make_unique<WithEmptyLists>(
+        std::make_unique<ForAotInductor>(
             c10::KernelFunction::makeFromUnboxedRuntimeFunction(kernel)));
     library.impl(name.c_str(), torch::dispatch(key, std::move(boxed)));
   }

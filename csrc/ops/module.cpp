@@ -7,6 +7,7 @@
 #include "row_copy/leaves.h"
 #include "row_copy/row_copy.h"
 #include "transport/direct/connection.h"
+#include "transport/gil.h"
 #include "transport/group_state.h"
 #include "transport/settings.h"
 #include "transport/transport.h"
@@ -64,6 +65,14 @@ void watch_group(const std::string& name, const void* group) {
   python_watch_group(name, py::cpp_function([group] { GroupState::release(group); }));
 }
 
+void call_without_gil(c10::function_ref<void()> function) {
+  std::optional<py::gil_scoped_release> released;
+  if (Py_IsInitialized() && PyGILState_Check()) {
+    released.emplace();
+  }
+  function();
+}
+
 // Raises torch's errors as their own Python types, and lets other threads run meanwhile.
 template <typename Function>
 auto blocking(Function function) {
@@ -73,6 +82,7 @@ auto blocking(Function function) {
 } // namespace
 
 PYBIND11_MODULE(_C, m) {
+  without_gil = call_without_gil;
   m.def("set_hooks", [](py::object on_derivative, py::object on_new_group) {
     python_differentiate = on_derivative.release();
     python_watch_group = on_new_group.release();

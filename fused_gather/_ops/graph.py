@@ -9,10 +9,13 @@ from torch import Tensor
 
 from fused_gather._native import native
 from fused_gather._ops.row import Call
-from fused_gather._torch import names, passes
+from fused_gather._torch import compiler, names, passes
 
 
 def can_use_torch(call: Call) -> bool:
+    # Torch's own wait for gloo can deadlock there: see csrc/transport/gil.h.
+    if call.input.is_cpu and compiler.is_packaging():
+        return False
     return not call.sizes and native.is_plain_collective(call.input.device, call.input.dtype)
 
 

@@ -23,6 +23,12 @@ def is_compiling() -> bool:
     return names.TracingContext.try_get() is not None
 
 
+def is_packaging() -> bool:
+    """Whether the graph is for AOTInductor."""
+    # Found late: eager users never need Inductor.
+    return bool(names.find("torch._inductor.virtualized:V").aot_compilation)
+
+
 def joint_graph_patch(rewrite: Callable[[fx.Graph], bool]) -> Patch:
     """Runs `rewrite` before Inductor's own, and leaves the config's custom passes to the user.
 

@@ -9,7 +9,7 @@ from tests.support.world import on_ranks
 
 
 @pytest.mark.slow
-@on_ranks(2, paths=("direct", "staged"))
+@on_ranks(2)
 def test_a_package_serves_any_length(world):
     class Module(torch.nn.Module):
         def forward(self, x):
@@ -22,6 +22,7 @@ def test_a_package_serves_any_length(world):
     with tempfile.TemporaryDirectory() as folder:
         path = torch._inductor.aoti_compile_and_package(program, package_path=f"{folder}/model.pt2")
         model = torch._inductor.aoti_load_package(path)
-        for size in (2, 3, 8, 101):
+        # Often, because a wait that kept the GIL would deadlock only now and then.
+        for size in (2, 3, 8, 101) * 200:
             x = world.data(2, size, 4)
             assert_close(model(x), (x * 2).sin() + x + 1)

@@ -4,6 +4,8 @@
 
 #include <mutex>
 
+#include "transport/gil.h"
+
 namespace fused_gather::staged {
 namespace {
 
@@ -13,25 +15,27 @@ class PendingCopy : public c10d::Work {
       : works_(std::move(works)), buffers_(std::move(buffers)), copy_(std::move(copy)) {}
 
   bool wait(std::chrono::milliseconds /*timeout*/) override {
-    std::call_once(done_, [this] {
-      wait_all(works_);
-      if (!copy_) {
-        return;
-      }
-      copy_();
-      for (const at::Tensor& buffer : buffers_) {
-        // The waiter's stream need not be the one that allocated the buffer.
-        if (buffer.is_cuda() && buffer.numel() > 0) {
-          const c10::impl::VirtualGuardImpl device(at::kCUDA);
-          device.recordDataPtrOnStream(
-              buffer.storage().data_ptr(), device.getStream(buffer.device()));
-        }
-      }
-    });
+    without_gil([this] { std::call_once(done_, [this] { finish(); }); });
     return true;
   }
 
  private:
+  void finish() {
+    wait_all(works_);
+    if (!copy_) {
+      return;
+    }
+    copy_();
+    for (const at::Tensor& buffer : buffers_) {
+      // The waiter's stream need not be the one that allocated the buffer.
+      if (buffer.is_cuda() && buffer.numel() > 0) {
+        const c10::impl::VirtualGuardImpl device(at::kCUDA);
+        device.recordDataPtrOnStream(
+            buffer.storage().data_ptr(), device.getStream(buffer.device()));
+      }
+    }
+  }
+
   Works works_;
   std::vector<at::Tensor> buffers_;
   std::function<void()> copy_;
