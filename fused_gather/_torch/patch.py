@@ -51,7 +51,8 @@ class Patch:
             return self.replacement(original, *args, **kwargs)
 
         wrapper.fused_gather_patch = self  # type: ignore[attr-defined]
-        setattr(owner, self.name, staticmethod(wrapper) if type(held) is staticmethod else wrapper)
+        is_unbound = type(held) in (staticmethod, classmethod)
+        setattr(owner, self.name, staticmethod(wrapper) if is_unbound else wrapper)
         return lambda: setattr(owner, self.name, held)
 
     def _apply_in_place(self, function: Any) -> Callable[[], None]:

@@ -75,6 +75,17 @@ def _view_without_guard(original: Callable[..., bool], a: Any, shape: Any) -> bo
     return any(map(_is_short, lengths)) or original(a, shape)
 
 
+def _reshape_in_memory(original: Callable[..., Any], x: Any, new_size: Any) -> Any:
+    """Inductor matches the dims of any other reshape by their example values."""
+    # Found late: the import takes seconds, and eager users never need it.
+    ir = names.find("torch._inductor.ir")
+    shape_env = names.find("torch._inductor.virtualized:V").graph.sizevars.shape_env
+    is_short = any(_depends_on_rank(shape_env, length) for length in x.get_size())
+    if is_short and not ir.is_contiguous_storage_and_layout(x):
+        x = ir.ExternKernel.copy_input(x).data
+    return original(x, new_size)
+
+
 def _allow_an_empty_divisor(original: Callable[..., Any], node: Any, other: Any) -> Any:
     """To order two strides torch asks whether one divides the other, which fails on an empty shard.
     The example value that it computes for that goes unused, as there is no guard."""
@@ -97,5 +108,6 @@ PATCHES = [
     Patch(
         "torch._subclasses.fake_impls", "_view_has_unbacked_input", "a, shape", _view_without_guard
     ),
+    Patch("torch._inductor.ir:View", "create", "x, new_size", _reshape_in_memory),
     Patch("torch.fx.experimental.sym_node:SymNode", "mod", "self, other", _allow_an_empty_divisor),
 ]

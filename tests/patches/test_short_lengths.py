@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 import fused_gather
 from examples import llama
+from tests.support.compiling import one_graph_after
 from tests.support.models import assert_same_gradients
 from tests.support.world import on_ranks
 
@@ -69,6 +70,42 @@ def test_three_graphs_for_a_batch_size(world, make, backend, training, first):
             compiled_at += [length] * (counters["stats"]["unique_graphs"] - before)
         assert len(compiled_at) <= 3, compiled_at
         assert on_every_rank(compiled_at) == [compiled_at] * world.size
+
+
+@pytest.mark.core
+@on_ranks(4, paths=("staged", "cuda"))
+def test_inductor_reshapes_a_short_shard(world):
+    fused_gather.enable()
+
+    def function(x):
+        shard = fused_gather.reduce_scatter_unpad(x, 1)
+        rows = shard.sin().flatten(0, 1).cos()
+        return fused_gather.gather_unpad(rows.view(shard.shape) + 1, 1, x.size(1))
+
+    compiled = torch.compile(function, fullgraph=True)
+    # It is compiled where two ranks hold one row, and two hold none.
+    for step, length in enumerate((2, 3, 5, 7, 13)):
+        x = world.data(3, length, 4)
+        torch._dynamo.mark_dynamic(x, 1)
+        with one_graph_after(step):
+            assert_close(compiled(x), (x * 4).sin().cos() + 1, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.slow
+@on_ranks(3, paths=("staged", "cuda"))
+def test_a_reshape_that_copies_is_right_though_torch_guards_on_it(world):
+    def heads(x):
+        return x.sin().unflatten(2, (2, 4)).transpose(1, 2).softmax(-1).transpose(1, 2).flatten(2)
+
+    def function(x):
+        shard = fused_gather.reduce_scatter_unpad(x, 1, op="avg")
+        return fused_gather.gather_unpad(heads(shard), 1, x.size(1))
+
+    compiled = torch.compile(function, fullgraph=True)
+    for length in (2, 3, 7):
+        x = world.data(3, length, 8)
+        torch._dynamo.mark_dynamic(x, 1)
+        assert_close(compiled(x), heads(x))
 
 
 @pytest.mark.core
