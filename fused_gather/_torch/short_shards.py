@@ -5,6 +5,7 @@ recompile at lengths of its own. Torch has a way round each such guard for lengt
 know. These patches take it for a short shard's length, and for no other.
 """
 
+import inspect
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import sympy
 import torch
 
-from fused_gather._torch import names
+from fused_gather._torch import TORCH_VERSION, names
 from fused_gather._torch.patch import Patch
 
 # Those of the traces that have met a short shard.
@@ -48,26 +49,15 @@ def _is_short(length: Any) -> bool:
 
 
 def _answer_without_guard(
-    original: Callable[..., Any],
-    shape_env: Any,
-    orig_expr: Any,
-    hint: Any = None,
-    fx_node: Any = None,
-    size_oblivious: bool = False,
-    fallback_value: bool | None = None,
-    **kwargs: Any,
+    original: Callable[..., Any], shape_env: Any, orig_expr: Any, *args: Any, **kwargs: Any
 ) -> Any:
     # Where guards are suppressed, torch wants the example's answer.
-    if (
-        fallback_value is None
-        or not _depends_on_rank(shape_env, orig_expr)
-        or shape_env._suppress_guards_tls()
-    ):
-        return original(
-            shape_env, orig_expr, hint, fx_node, size_oblivious, fallback_value, **kwargs
-        )
-    known = shape_env._maybe_evaluate_static(orig_expr)
-    return fallback_value if known is None else known
+    if _depends_on_rank(shape_env, orig_expr) and not shape_env._suppress_guards_tls():
+        call = inspect.signature(original).bind(shape_env, orig_expr, *args, **kwargs)
+        if (fallback := call.arguments.get("fallback_value")) is not None:
+            known = shape_env._maybe_evaluate_static(orig_expr)
+            return fallback if known is None else known
+    return original(shape_env, orig_expr, *args, **kwargs)
 
 
 def _view_without_guard(original: Callable[..., bool], a: Any, shape: Any) -> bool:
@@ -102,7 +92,9 @@ PATCHES = [
     Patch(
         "torch.fx.experimental.symbolic_shapes:ShapeEnv",
         "evaluate_expr",
-        "self, orig_expr, hint, fx_node, size_oblivious, fallback_value, ...",
+        "self, orig_expr, hint, fx_node, size_oblivious, fallback_value, ..."
+        if TORCH_VERSION < (2, 16)
+        else "self, orig_expr, hint, fx_node, fallback_value, ...",
         _answer_without_guard,
     ),
     Patch(

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed._functional_collectives as funcol
-from torch._inductor import config
+from torch._inductor import config, config_comms
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -149,7 +149,7 @@ OPTIONS = {
             "sink_waits_iterative",
         ]
     },
-    "NCCL's estimates": _REORDER | {"runtime_estimations_use_nccl_lib_estimations": True},
+    "NCCL's estimates": _REORDER,
     "overlap": _OVERLAP,
     "overlap, bucketed": _OVERLAP | {"aten_distributed_optimizations.collective_bucketing": True},
     "overlap, measured": _OVERLAP
@@ -179,8 +179,11 @@ def test_inductors_options_for_collectives(world, name):
         return x, y, gather_unpad(x, 0, 7), gather_unpad(y, 0, 7), gather_ragged(y, 0, sizes), moved
 
     a, b = world.data(7, 4), world.data(7, 4, seed=1) * 100
-    # The overlap scheduler asks for a GPU's bandwidth, whatever the device.
-    with mock.patch("torch.utils._runtime_estimation.get_gpu_dram_gbps", lambda: 1000):
+    with (
+        # Before 2.15 the overlap scheduler asks for a GPU's bandwidth, whatever the device.
+        mock.patch("torch.utils._runtime_estimation.get_gpu_dram_gbps", lambda: 1000, create=True),
+        config_comms.patch(runtime_estimations_use_nccl_lib_estimations=name == "NCCL's estimates"),
+    ):
         results = torch.compile(function, fullgraph=True, options=OPTIONS[name])(a, b)
     expected = world.shard(a, 0), world.shard(b, 0), a, b, b, world.shard(a, 1)
     assert_close(results, tuple(2 * each for each in expected))
