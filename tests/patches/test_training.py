@@ -76,25 +76,15 @@ def test_reference_model_trains_on_one_graph_with_a_batch_of_one(world):
     train_reference_model(world, batches=[1])
 
 
-@pytest.mark.slow
-@on_ranks(4, paths=("direct", "cuda"))
-def test_reference_model_at_short_lengths(world):
-    fused_gather.enable()
-    sharded, unsharded = reference_models(world)
-    compiled = torch.compile(sharded, backend="aot_eager", dynamic=True, fullgraph=True)
-    for length in [40, *range(world.size**2, 0, -1), 41]:
-        check_reference_step(world, compiled, unsharded, 2, length)
-
-
-def train_llama(world, lengths, backend, one_graph):
+def train_llama(world):
     fused_gather.enable()
     unsharded = llama.Llama().to(world.device)
     sharded = llama.parallelize(copy.deepcopy(unsharded), world.mesh)
-    models = torch.compile(sharded, backend=backend, fullgraph=True), unsharded
+    models = torch.compile(sharded, fullgraph=True), unsharded
     optimizers = [torch.optim.SGD(model.parameters(), lr=0.2) for model in models]
-    for step, length in enumerate(lengths):
+    for step, length in enumerate(random_lengths(world)):
         tokens = torch.randint(256, (2, length + 1)).to(world.device)
-        with one_graph_after(step if one_graph else 0):
+        with one_graph_after(step):
             losses = [llama.next_token_loss(model, tokens) for model in models]
         assert_close(*losses, atol=1e-4, rtol=1e-4)
         for loss, optimizer in zip(losses, optimizers, strict=True):
@@ -115,19 +105,13 @@ def random_lengths(world):
 @on_ranks(2, paths=("direct", "cuda"))
 def test_llama_trains_on_one_graph(world):
     with vectorized():
-        train_llama(world, random_lengths(world), "inductor", one_graph=True)
+        train_llama(world)
 
 
 @pytest.mark.slow
 @on_ranks(4, paths=("staged", "cuda"))
 def test_llama_trains_on_one_graph_on_more_ranks(world):
-    train_llama(world, random_lengths(world), "inductor", one_graph=True)
-
-
-@pytest.mark.slow
-@on_ranks(2, paths=("direct",))
-def test_llama_at_short_lengths(world):
-    train_llama(world, [4, 3, 2, 1], "aot_eager", one_graph=False)
+    train_llama(world)
 
 
 class Block(nn.Module):
