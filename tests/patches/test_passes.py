@@ -172,6 +172,13 @@ def test_inductors_options_for_collectives(world, name):
     if name == "overlap, measured" and world.device == "cpu":
         return  # it measures with CUDA events
 
+    if name == "C++ wrapper" and world.device == "cpu" and "2.12" <= torch.__version__ < "2.14":
+        # There it cannot call torch's own collectives, which our graphs hold.
+        stock = torch.compile(funcol.reduce_scatter_tensor, fullgraph=True, options=OPTIONS[name])
+        with pytest.raises(Exception, match="arg type Any is not yet supported"):
+            stock(world.data(8, 4), "sum", 0, world.mesh)
+        return
+
     def function(a, b):
         x, y = reduce_scatter_unpad(a, 0), reduce_scatter_unpad(b, 0)
         sizes = [4, 3]
