@@ -1,6 +1,5 @@
 """Exact-size collectives for unevenly sharded tensors, in eager mode and under torch.compile."""
 
-from fused_gather import _inductor  # noqa: F401  (adds its pass)
 from fused_gather._all_to_all import all_to_all_ragged, all_to_all_unpad
 from fused_gather._batch import gather_batch
 from fused_gather._gather import gather_ragged, gather_unpad, take_shard

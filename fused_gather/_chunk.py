@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from fused_gather._torch import names, short_shards
+from fused_gather._torch import compiler, names
 
 # Under tracing, any `int` that stands for a length may be a SymInt.
 
@@ -17,30 +17,45 @@ def chunk_rows(size: int, num_ranks: int) -> int:
 def shard_extent(size: int, num_ranks: int, rank: int) -> tuple[int, int]:
     """The length and the first row of a rank's shard."""
     rows = chunk_rows(size, num_ranks)
-    if not torch.compiler.is_compiling() and type(size) is int:
+    if (not torch.compiler.is_compiling() and type(size) is int) or names.has_static_value(size):
         start = min(size, rank * rows)
         return min(size - start, rows), start
     if names.statically_known_true(rows * num_ranks == size):
         return rows, rank * rows
+    left, last = size - rank * rows, size - (num_ranks - 1) * rows
+    own, start = torch.sym_max(torch.sym_min(left, rows), 0), torch.sym_min(size, rank * rows)
+    if compiler.is_exporting():
+        return _as_unknown(own, 2 if names.statically_known_true(size > num_ranks**2) else 0), start
     # One guard, alike on all ranks and true for every size > num_ranks ** 2, keeps min and max out
-    # of all later shapes. An exported program has no second graph to turn to.
-    if not names.has_static_value(size):
-        last_rows = size - (num_ranks - 1) * rows
-        if short_shards.is_exporting() or names.guard_or_false(last_rows < 2):
-            short_shards.stop_guarding()
-        elif names.guard_or_false(last_rows >= 2):
-            return (rows if rank < num_ranks - 1 else last_rows), rank * rows
-    start = _min(size, rank * rows)
-    return _max(0, _min(size - rank * rows, rows)), start
+    # of all later shapes.
+    if names.guard_or_false(last >= 2):
+        return (rows if rank < num_ranks - 1 else last), rank * rows
+    # Torch would guard on 0 and 1 in any case, and treats them best as constants.
+    if names.guard_or_false(left <= 0):
+        return 0, size
+    if names.guard_or_false(torch.sym_min(left, rows) == 1):
+        return 1, rank * rows
+    if names.guard_or_false(left >= rows):
+        return rows, rank * rows
+    return (left, rank * rows) if names.guard_or_false(left < rows) else (own, start)
 
 
-def _min(a: int, b: int) -> int:
-    # Dynamo cannot trace sym_min of two constants, and outside Dynamo min() would add a guard.
-    return min(a, b) if isinstance(a, int) and isinstance(b, int) else torch.sym_min(a, b)
+def _as_unknown(length: int, least: int) -> int:
+    """An exported program has no second graph, so torch must treat the length as it does data."""
+    unknown = torch.full((), length, dtype=torch.int64, device="cpu").item()
+    names.check(unknown >= least)
+    return unknown  # type: ignore[return-value]
 
 
-def _max(a: int, b: int) -> int:
-    return max(a, b) if isinstance(a, int) and isinstance(b, int) else torch.sym_max(a, b)
+def has_shard_under(least: int, size: int, splits: Sequence[int]) -> bool:
+    """Whether a shard may have fewer rows, after a split over each number of ranks in turn."""
+    if not splits:
+        return False
+    rows = chunk_rows(size, splits[0])
+    last = size - (splits[0] - 1) * rows
+    if not names.guard_or_false(last >= least):
+        return True
+    return has_shard_under(least, rows, splits[1:]) or has_shard_under(least, last, splits[1:])
 
 
 def shape_with(shape: Sequence[int], dim: int, rows: int) -> list[int]:

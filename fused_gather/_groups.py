@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from fused_gather._native import native
-from fused_gather._torch import groups
+from fused_gather._torch import compiler, groups
 
 Group = dist.ProcessGroup | DeviceMesh | tuple[DeviceMesh, int | str] | str | None
 
@@ -66,7 +66,7 @@ def size_of(name: str) -> int:
 def guard_place(name: str, place: tuple[int, int]) -> None:
     """A group can be made again, under the same name, with other ranks."""
     reason = f"this is rank {place[0]} of {place[1]} in group {name!r}"
-    groups.recompile_unless(functools.partial(_is_place, name, place), reason)
+    compiler.recompile_unless(functools.partial(_is_place, name, place), reason)
 
 
 def _is_place(name: str, place: tuple[int, int]) -> bool:

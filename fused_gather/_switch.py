@@ -1,12 +1,13 @@
 """Turns the DTensor patches on and off."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 
-from fused_gather._torch import compiler, dtensor
+from fused_gather import _compiler, _patches
+from fused_gather._dtensor import from_local, guards, plans, styles
 
 
 class _Options(NamedTuple):
@@ -16,7 +17,6 @@ class _Options(NamedTuple):
 
 # None while disabled.
 _options: _Options | None = None
-_undos: list[Callable[[], None]] = []
 
 
 def enable(*, exchange_sizes: bool = False, keep_sharded: bool = False) -> None:
@@ -38,7 +38,7 @@ def enable(*, exchange_sizes: bool = False, keep_sharded: bool = False) -> None:
 
 
 def disable() -> None:
-    """Restores torch's own code."""
+    """Restores torch's own code and settings, until it next compiles one of our ops."""
     _switch_to(None)
 
 
@@ -60,19 +60,21 @@ def enabled(*, exchange_sizes: bool = False, keep_sharded: bool = False) -> Iter
 
 def _switch_to(options: _Options | None) -> None:
     global _options
-    if options == _options:
-        return
-    patches = [] if options is None else dtensor.patches(**options._asdict())
-    if options is not None and options.keep_sharded:
-        dtensor.styles.warn_if_too_late()
-    # Stock graphs have no guard that could notice the switch.
-    torch.compiler.reset()
-    dtensor.reductions.forget_plans()
-    while _undos:
-        _undos.pop()()
-    if patches:
-        compiler.apply_patches()  # a DTensor's graph needs them even if it holds no op of ours
-    else:
-        compiler.undo_patches()
-    _undos.extend(patch.apply() for patch in patches)
+    features = set()
+    if options is not None:
+        features = {"enable", *(name for name, is_on in options._asdict().items() if is_on)}
+        _patches.check(features)
+    if options != _options:
+        if options is not None and options.keep_sharded:
+            styles.warn_if_too_late()
+        # Stock graphs have no guard that could notice the switch.
+        torch.compiler.reset()
+        plans.forget_plans()
+        guards.first_symbolic.clear()
+    # A DTensor's graph needs the compiler's patches even if it holds no op of ours.
+    _patches.switch_to(features and features | _patches.FOR_COMPILER)
+    from_local.is_asked_for = "exchange_sizes" in features
     _options = options
+
+
+_compiler.register(_patches.apply_for_compiler)

@@ -20,9 +20,9 @@ os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", _CACHE)
 
 import pytest  # noqa: E402
 
-pytest.register_assert_rewrite("tests.support")
+pytest.register_assert_rewrite("tests.support", "tests.patches.scenarios")
 
-from tests.support.ranks import Ranks  # noqa: E402
+from tests.support.ranks import Ranks, Skipped  # noqa: E402
 
 _running = {}
 
@@ -38,10 +38,12 @@ def pytest_pyfunc_call(pyfuncitem):
     if key not in _running:
         _running[key] = Ranks(*key)
     try:
-        _running[key].run(pyfuncitem.obj, kwargs, world.environment)
+        results = _running[key].run(pyfuncitem.obj, kwargs, world.environment)
     except BaseException:
         _running.pop(key).close()  # the ranks may be out of step
         raise
+    if isinstance(results[0], Skipped):
+        pytest.skip(results[0])
     return True
 
 

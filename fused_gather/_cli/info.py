@@ -1,12 +1,15 @@
 """Prints what a bug report needs."""
 
+import contextlib
 import platform
 
 import torch
 import torch.distributed as dist
 
 import fused_gather
+from fused_gather import _patches
 from fused_gather._native import build, load, native
+from fused_gather._torch import Unsupported
 
 
 def main() -> None:
@@ -28,3 +31,10 @@ def main() -> None:
     }
     for name, value in facts.items():
         print(f"{name + ':':<20}{value}")
+
+    with contextlib.suppress(Unsupported):  # the list says why
+        fused_gather.enable(keep_sharded=True, exchange_sizes=True)
+    print("patches, with every option of enable() on:")
+    for patch in _patches.PATCHES:
+        print(f"  {patch.feature:<16}{patch.change.target}: {_patches.state_of(patch)}")
+    fused_gather.disable()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fused_gather import _arguments
 from fused_gather._native import native
-from fused_gather._ops import batching, derivatives, fakes, lowering, observers
+from fused_gather._ops import batching, derivatives, observers
 from fused_gather._ops.row import ops
 from fused_gather._ops.table import ROWS
 from fused_gather._torch import deferred, groups
@@ -17,8 +17,8 @@ __all__ = ["ops", "run", "run_into"]
 
 native.set_hooks(derivatives.attach, groups.watch)
 for _row in ROWS.values():
-    for _module in (fakes, batching, lowering, observers):
-        _module.register(_row)
+    batching.register(_row)
+    observers.register(_row)
 
 
 def run(op: Any, arguments: Sequence[Any], async_op: bool, group_name: str) -> Tensor:

@@ -7,8 +7,6 @@ from torch import Tensor
 
 from fused_gather import _groups
 from fused_gather._chunk import shape_with
-from fused_gather._native import native
-from fused_gather._ops import graph
 from fused_gather._ops.row import Call, Row, ops
 from fused_gather._torch import names
 
@@ -41,25 +39,6 @@ def _stands_for(call: Call) -> tuple[Any, tuple[Any, ...]]:
     return names.c10d.all_gather_into_tensor.default, (_groups.size_of(name), name)
 
 
-def _lower_to_torch(call: Call) -> Tensor | None:
-    if not graph.can_use_torch(call):
-        return None
-    shard, dim, n = call.input, call.dim % call.input.dim(), _groups.size_of(call.group_name)
-    shape = shape_with(shard.shape, dim, call.size)
-    staging = native.Staging(shape, dim, shard.dtype.itemsize, n)
-    op, arguments = _stands_for(call)
-    # Async TP looks for exactly stock torch's graph.
-    if staging.is_unpadded and names.statically_known_true(shard.size(dim) * n == call.size):
-        stacked = graph.start_and_wait(call, op, shard.contiguous(), *arguments)
-        return names.view_chunk_cat(stacked, n, dim)
-
-    slot = ops._pad_shard.default(shard, dim, call.size, staging.slot_numel, call.group_name)
-    slots = graph.start_and_wait(call, op, slot, *arguments)
-    if staging.gathers_in_place:
-        return graph.prefix(slots, shape)
-    return ops._unpack.default(slots, shape, dim, n)
-
-
 ROW = Row(
     ops._all_gather.default,
     _fake,
@@ -67,7 +46,6 @@ ROW = Row(
     adjoint=_adjoint,
     stands_for=_stands_for,
     started=ops._all_gather.started,
-    lower_to_torch=_lower_to_torch,
 )
 LENGTHS = Row(
     ops._all_gather_lengths.default,

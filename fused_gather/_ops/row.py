@@ -54,8 +54,6 @@ class Row:
     started: Any = None
     # Whether this op is such an overload.
     is_started: bool = False
-    # The same result around torch's own collective, or None where that cannot serve.
-    lower_to_torch: Callable[[Call], Tensor | None] = lambda _: None
 
     @functools.cached_property
     def argument_names(self) -> tuple[str, ...]:

@@ -1,17 +1,12 @@
 """What c10d and DeviceMesh keep private about a group."""
 
-import functools
 import weakref
 from collections.abc import Callable
-from typing import Any
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from fused_gather._torch import names, unsupported
-
-# The guards that each trace has already.
-_reasons: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 
 
 def name_of_group(group: dist.ProcessGroup) -> str:
@@ -34,16 +29,3 @@ def watch(group_name: str, release: Callable[[], None]) -> None:
     if names.exists(names.resolve_process_group):
         finalizer = weakref.finalize(names.resolve_process_group(group_name), release)
         finalizer.atexit = False  # a user's own exit handler may still run a collective
-
-
-def recompile_unless(holds: Callable[[], bool], reason: str) -> None:
-    """Guards the graph being traced. To Dynamo a group's name is a string like any other."""
-    context = names.TracingContext.get()
-    if reason not in (reasons := _reasons.setdefault(context, set())):
-        reasons.add(reason)
-        guard = names.GlobalStateSource().make_guard(functools.partial(_add_guard, holds, reason))
-        context.guards_context.dynamo_guards.add(guard)
-
-
-def _add_guard(holds: Callable[[], bool], reason: str, builder: Any, guard: Any) -> None:
-    builder.guard_manager.root.add_lambda_guard(lambda _: holds(), [reason], guard.user_stack)

@@ -30,6 +30,11 @@ def find(path: str) -> Any:
         return Missing(path)
 
 
+def inductor(path: str) -> Any:
+    """Found late: Inductor's import takes seconds, and eager users never need it."""
+    return find(f"torch._inductor.{path}")
+
+
 def exists(name: Any) -> bool:
     return type(name) is not Missing
 
@@ -51,7 +56,6 @@ has_static_value = find("torch.fx.experimental.symbolic_shapes:has_static_value"
 guard_scalar = find("torch.fx.experimental.symbolic_shapes:guard_scalar")
 disable_tracing = find("torch.fx.experimental.proxy_tensor:disable_proxy_modes_tracing")
 register_size = find("torch.fx.experimental.proxy_tensor:_sym_register")
-canonicalize = find("torch.fx.experimental.symbolic_shapes:canonicalize_bool_expr")
 get_proxy_mode = find("torch.fx.experimental.proxy_tensor:get_proxy_mode")
 enable_python_dispatcher = find("torch._dispatch.python:enable_python_dispatcher")
 FakeTensor = find("torch._subclasses.fake_tensor:FakeTensor")
@@ -60,8 +64,9 @@ FunctionalTensorMode = find("torch._subclasses.functional_tensor:FunctionalTenso
 TracingContext = find("torch._guards:TracingContext")
 GlobalStateSource = find("torch._dynamo.source:GlobalStateSource")
 lookup_backend = find("torch._dynamo:lookup_backend")
-FloorDiv = find("torch.utils._sympy.functions:FloorDiv")
-Min = find("torch.utils._sympy.functions:Min")
+CompileContext = find("torch._guards:CompileContext")
+DimDynamic = find("torch.fx.experimental.symbolic_shapes:DimDynamic")
+assert_async = find("torch:_assert_async")
 functorch_config = find("torch._functorch.config")
 inductor_config = find("torch._inductor.config")
 
@@ -96,11 +101,22 @@ StridedShard = find("torch.distributed.tensor.placement_types:_StridedShard")
 local_tensor_mode = find("torch.distributed._local_tensor:local_tensor_mode")
 clear_plan_cache = find("torch._C:_clear_DTensor_sharding_propagator_cache")
 DispatchKey = find("torch._C:DispatchKey")
-InputDim = find("torch.distributed.tensor._ops._view_ops:InputDim")
+DTensorSpec = find("torch.distributed.tensor._dtensor_spec:DTensorSpec")
+TensorMeta = find("torch.distributed.tensor._dtensor_spec:TensorMeta")
+OpSchema = find("torch.distributed.tensor._op_schema:OpSchema")
+OutputSharding = find("torch.distributed.tensor._op_schema:OutputSharding")
+redistribute_local_tensor = find("torch.distributed.tensor._redistribute:redistribute_local_tensor")
+mesh_resources = find("torch.distributed.device_mesh:_mesh_resources")
 
 
 def argument_names(op: Any) -> tuple[str, ...]:
     return tuple(argument.name for argument in op._schema.arguments)
+
+
+def bind(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """A call's arguments by name, in the schema's order and with its defaults."""
+    defaults = {argument.name: argument.default_value for argument in op._schema.arguments}
+    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
 
 
 def has_hint(length: Any) -> bool:
@@ -112,6 +128,6 @@ def hint_of(length: Any) -> int:
     return length if isinstance(length, int) else int(length.node.hint)
 
 
-def sort_topologically(graph: Any) -> None:
-    # Found late: the import takes seconds, and eager users never need it.
-    find("torch._inductor.pattern_matcher:stable_topological_sort")(graph)
+def is_symbolic(length: Any) -> bool:
+    """Whether it may vary between calls of the graph that is being traced."""
+    return not isinstance(length, int) and not has_static_value(length)

@@ -1,81 +1,224 @@
-"""A reversible wrapper around one of torch's private functions."""
+"""The reversible ways to change torch. Each checks what it changes, and keeps others' changes."""
 
 import functools
 import inspect
 import pkgutil
+import sys
 import types
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from fused_gather._torch import unsupported
+
+
+@dataclass(eq=False)
+class Change:
+    target: str  # "module:name" or "module:Class.name"
+
+    def check(self) -> None:
+        """Raises unless torch is as this change expects."""
+        try:
+            getattr(self.owner, self.name)
+        except (ImportError, AttributeError):
+            raise unsupported(self.target.replace(":", "."), "is missing") from None
+
+    def apply(self) -> None:
+        raise NotImplementedError
+
+    def undo(self) -> None:
+        raise NotImplementedError
+
+    def is_applied(self) -> bool:
+        raise NotImplementedError
+
+    @functools.cached_property
+    def owner(self) -> Any:
+        return pkgutil.resolve_name(self.target[: -len(self.name) - 1])
+
+    @property
+    def name(self) -> str:
+        return self.target.replace(":", ".").rpartition(".")[2]
+
+
+@dataclass(eq=False)
+class Wrap(Change):
+    """Replaces a function by `replacement`, which gets the original before its arguments."""
+
+    # The original's parameters, or its first ones and then "...".
+    parameters: str
+    replacement: Callable[..., Any]
+    _wrapper: Any = field(default=None, init=False)
+
+    def check(self) -> None:
+        super().check()
+        function = inspect.unwrap(getattr(self.owner, self.name))
+        found = ", ".join(inspect.signature(function).parameters)
+        prefix = self.parameters.removesuffix(", ...")
+        is_alike = found == prefix or (prefix != self.parameters and found.startswith(f"{prefix},"))
+        # Another library's wrapper can hide the signature.
+        if not is_alike and found not in ("args, kwargs", "self, args, kwargs"):
+            what = self.target.replace(":", ".")
+            raise unsupported(what, f"takes ({found}), not ({self.parameters})")
+
+    def apply(self) -> None:
+        self._peel()
+        held, original = inspect.getattr_static(self.owner, self.name), self._current()
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            # One that undo() could not take out, from under another's, only passes calls on.
+            if self._wrapper is wrapper or (self._wrapper and self._current() is wrapper):
+                return self.replacement(original, *args, **kwargs)
+            return original(*args, **kwargs)
+
+        wrapper.fused_gather = wrapper, held  # type: ignore[attr-defined]
+        is_unbound = type(held) in (staticmethod, classmethod)
+        setattr(self.owner, self.name, staticmethod(wrapper) if is_unbound else wrapper)
+        self._wrapper = wrapper
+
+    def undo(self) -> None:
+        self._wrapper = None
+        self._peel()
+
+    def is_applied(self) -> bool:
+        if self._wrapper is None:
+            return False
+        # Not if another library has put torch's own function back since.
+        found = inspect.unwrap(self._current(), stop=_is_wrapper)
+        return _is_wrapper(found) or not found.__module__.startswith("torch.")
+
+    def _current(self) -> Any:
+        return getattr(self.owner, self.name)
+
+    def _peel(self) -> None:
+        while _is_wrapper(self._current()):
+            setattr(self.owner, self.name, self._current().fused_gather[1])
+
+
+def _is_wrapper(function: Any) -> bool:
+    # functools.wraps copies the attribute to a wrapper around ours.
+    return getattr(function, "fused_gather", [None])[0] is function
+
+
+@dataclass(eq=False)
+class Rebind(Wrap):
+    """Also renames the function in each module that has imported it."""
+
+    def apply(self) -> None:
+        before = self._current()
+        super().apply()
+        self._rename(before)
+
+    def undo(self) -> None:
+        before = self._current()
+        super().undo()
+        self._rename(before)
+
+    def _rename(self, before: Any) -> None:
+        for module in list(sys.modules.values()):
+            if isinstance(module, types.ModuleType) and vars(module).get(self.name) is before:
+                setattr(module, self.name, self._current())
 
 
 def _forward(*args: Any, _replacement: Any, _original: Any, **kwargs: Any) -> Any:
     return _replacement(_original, *args, **kwargs)
 
 
-@dataclass(frozen=True)
-class Patch:
-    owner: str  # "module" or "module:Class"
-    name: str
-    # The original's parameters, or its first ones and then "...".
-    parameters: str
-    # Called with the original, then the original's arguments.
-    replacement: Callable[..., Any]
-    # Changes the function itself, for one that users hold by a name or a partial of their own.
-    in_place: bool = False
+@dataclass(eq=False)
+class SwapCode(Wrap):
+    """Changes the function itself, for one that users hold by a name or a partial of their own."""
 
-    def find(self) -> tuple[Any, Any]:
-        """The owner and what it holds now. Raises unless that is what the patch was written for."""
-        try:
-            owner = pkgutil.resolve_name(self.owner)
-            held = vars(owner)[self.name]
-            found = ", ".join(inspect.signature(getattr(owner, self.name)).parameters)
-        except (ImportError, AttributeError, KeyError, TypeError):
-            raise self._unsupported("is missing") from None
-        prefix = self.parameters.removesuffix(", ...")
-        if found != prefix and (prefix == self.parameters or not found.startswith(f"{prefix},")):
-            raise self._unsupported(f"takes ({found}), not ({self.parameters})")
-        return owner, held
+    def check(self) -> None:
+        super().check()
+        if inspect.unwrap(self._current()).__closure__:
+            raise unsupported(self.target.replace(":", "."), "is hidden by another wrapper")
 
-    def apply(self) -> Callable[[], None]:
-        """Returns the undo."""
-        owner, held = self.find()
-        original = getattr(owner, self.name)
-        if self.in_place:
-            return self._apply_in_place(original)
-
-        @functools.wraps(original)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            return self.replacement(original, *args, **kwargs)
-
-        wrapper.fused_gather_patch = self  # type: ignore[attr-defined]
-        is_unbound = type(held) in (staticmethod, classmethod)
-        setattr(owner, self.name, staticmethod(wrapper) if is_unbound else wrapper)
-        return lambda: setattr(owner, self.name, held)
-
-    def _apply_in_place(self, function: Any) -> Callable[[], None]:
-        code, keywords = function.__code__, function.__kwdefaults__
-        original = types.FunctionType(code, function.__globals__, None, function.__defaults__)
-        original.__kwdefaults__ = keywords
+    def apply(self) -> None:
+        function = self._wrapper = inspect.unwrap(self._current())
+        original = types.FunctionType(
+            function.__code__, function.__globals__, None, function.__defaults__
+        )
+        original.__kwdefaults__ = function.__kwdefaults__
         function.__signature__ = inspect.signature(function)
         function.__code__ = _forward.__code__
         function.__kwdefaults__ = {"_replacement": self.replacement, "_original": original}
 
-        def undo() -> None:
-            function.__code__, function.__kwdefaults__ = code, keywords
-            del function.__signature__
-
-        return undo
+    def undo(self) -> None:
+        function, self._wrapper = self._wrapper, None
+        original = function.__kwdefaults__["_original"]
+        function.__code__, function.__kwdefaults__ = original.__code__, original.__kwdefaults__
+        del function.__signature__
 
     def is_applied(self) -> bool:
-        owner, _ = self.find()
-        found = inspect.unwrap(getattr(owner, self.name), stop=self._is_own_wrapper)
-        return self._is_own_wrapper(found)
+        return self._wrapper is not None
 
-    def _is_own_wrapper(self, function: Any) -> bool:
-        return getattr(function, "fused_gather_patch", None) is self
 
-    def _unsupported(self, problem: str) -> RuntimeError:
-        return unsupported(f"{self.owner}.{self.name}", problem)
+@dataclass(eq=False)
+class Setting(Change):
+    """Adds our part to one of torch's settings or hooks, whatever the user has put there."""
+
+    with_ours: Callable[[Any], Any]
+    without_ours: Callable[[Any], Any]
+
+    def apply(self) -> None:
+        setattr(self.owner, self.name, self.with_ours(self._theirs()))
+
+    def undo(self) -> None:
+        setattr(self.owner, self.name, self._theirs())
+
+    def is_applied(self) -> bool:
+        return getattr(self.owner, self.name) == self.with_ours(self._theirs())
+
+    def _theirs(self) -> Any:
+        return self.without_ours(getattr(self.owner, self.name))
+
+
+@dataclass(eq=False)
+class Flag(Change):
+    """Turns one of torch's settings on."""
+
+    _before: bool = field(default=False, init=False)
+
+    def apply(self) -> None:
+        self._before = getattr(self.owner, self.name)
+        setattr(self.owner, self.name, True)
+
+    def undo(self) -> None:
+        setattr(self.owner, self.name, self._before)
+
+    def is_applied(self) -> bool:
+        return getattr(self.owner, self.name)
+
+
+@dataclass(eq=False)
+class Entries(Change):
+    """Wraps entries in one of torch's tables of functions. The original is None for a new one."""
+
+    # For each key, what Wrap's `replacement` is.
+    replacements: dict[Any, Callable[..., Any]]
+    adds_keys: bool = False
+
+    def apply(self) -> None:
+        table = getattr(self.owner, self.name)
+        for key, replacement in self.replacements.items():
+            if not self._is_ours(table, key) and (key in table or self.adds_keys):
+                table[key] = functools.partial(replacement, table.get(key))
+        self._forget()
+
+    def undo(self) -> None:
+        table = getattr(self.owner, self.name)
+        for key in [key for key in self.replacements if self._is_ours(table, key)]:
+            if (original := table.pop(key).args[0]) is not None:
+                table[key] = original
+        self._forget()
+
+    def is_applied(self) -> bool:
+        return any(self._is_ours(getattr(self.owner, self.name), key) for key in self.replacements)
+
+    def _is_ours(self, table: dict[Any, Any], key: Any) -> bool:
+        return getattr(table.get(key), "func", None) is self.replacements[key]
+
+    def _forget(self) -> None:
+        """An op remembers which of its kernels it chose."""
+        getattr(self.owner, "_dispatch_cache", {}).clear()

@@ -162,16 +162,3 @@ def test_a_linear_layer_after_a_gather_needs_one_graph_in_any_layout(world, shap
         assert_close(result, full @ weight.t())
         result.sum().backward()
         assert_close(x.grad.full_tensor(), weight.sum(0).expand_as(full))
-
-
-@pytest.mark.core
-@pytest.mark.parametrize("enabled", [True, False])
-@on_ranks(2, paths=("direct",))
-def test_a_result_has_its_true_strides(world, enabled):
-    """Or the next compiled block would take a graph of its own."""
-    if enabled:
-        fused_gather.enable()
-    x = world.distribute(world.data(2, 6, 4), Shard(1))
-    torch._dynamo.maybe_mark_dynamic(x, 1)
-    result = torch.compile(lambda x: x.sin(), backend="aot_eager", fullgraph=True)(x)
-    assert (result.stride() == (24, 4, 1)) == (enabled or torch.__version__ >= "2.12")

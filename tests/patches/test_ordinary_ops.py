@@ -106,20 +106,6 @@ def test_reductions_with_an_empty_shard(world):
         check(world, function, function, (3, 3, 4), Shard(1), Shard(1))
 
 
-@on_ranks(2, paths=("staged",))
-def test_stock_torch_fails_these(world):
-    x = world.distribute(world.data(3, 1), Shard(1))
-    if world.rank == 1:  # before any collective
-        error_of(x.amax, 1, kind=IndexError)
-    assert local_sin(world.distribute(world.data(3, 5), Shard(1))).size(1) != 5
-    linear = distribute_module(nn.Linear(4, 6), world.mesh)
-    compiled = torch.compile(lambda x: linear(x), dynamic=True, fullgraph=True, backend="aot_eager")
-    with pytest.raises(RuntimeError):
-        for step, length in enumerate((21, 23)):
-            with one_graph_after(step):
-                compiled(world.distribute(world.data(3, length, 4), Shard(1)))
-
-
 @pytest.mark.core
 @on_ranks(2, paths=ONE_PATH)
 def test_an_embedding_makes_no_stray_lookup(world):

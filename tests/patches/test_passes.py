@@ -16,7 +16,6 @@ from fused_gather import (
     reduce_scatter_unpad,
     take_shard,
 )
-from tests.support.compiling import Recorder, calls
 from tests.support.world import on_ranks
 
 
@@ -49,17 +48,6 @@ def test_inputs_that_are_equal_on_one_rank(world, training):
     assert_close(result, (full + 1) * torch.cat([full[:4] + 1, full[4:] + 2]))
 
 
-@on_ranks(2, paths=("staged",))
-def test_stock_torch_merges_collectives_of_equal_inputs(world):
-    def function(x):
-        a, b = (funcol.all_gather_tensor(x + 1, 0, world.name) for _ in range(2))
-        return a * b
-
-    recorder = Recorder()
-    torch.compile(function, backend=recorder)(world.data(4).requires_grad_())
-    assert len(calls(recorder.forward[0], "all_gather")) == 1
-
-
 def there_and_back(x):
     return gather_unpad(reduce_scatter_unpad(x, 1).sin(), 1, 1)
 
@@ -84,23 +72,6 @@ def test_an_empty_rank_splits_its_graph_as_its_peers_do(world, case):
     results = [run(x) for run in (compiled, function)]
     assert_close(*results)
     assert_close(*(torch.autograd.grad(each.square().sum(), x) for each in results))
-
-
-@on_ranks(2, paths=("staged",))
-def test_stock_torch_moves_a_backward_collective_to_the_forward_pass(world):
-    class Function(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            ctx.save_for_backward(x)
-            return x * 2
-
-        @staticmethod
-        def backward(ctx, grad):
-            return grad * funcol.all_reduce(ctx.saved_tensors[0].sum(), "sum", world.name)
-
-    recorder = Recorder()
-    torch.compile(lambda x: Function.apply(x), backend=recorder)(world.data(4).requires_grad_())
-    assert len(calls(recorder.forward[0], "all_reduce")) == 1
 
 
 @pytest.mark.core
@@ -167,10 +138,10 @@ OPTIONS = {
 def test_inductors_options_for_collectives(world, name):
     if missing := OPTIONS[name].keys() - config.get_config_copy().keys():
         assert torch.__version__ < "2.16", f"{missing} has gone"
-        return
+        pytest.skip(f"this torch has no {missing}")
 
     if name == "overlap, measured" and world.device == "cpu":
-        return  # it measures with CUDA events
+        pytest.skip("it measures with CUDA events")
 
     if name == "C++ wrapper" and world.device == "cpu" and "2.12" <= torch.__version__ < "2.14":
         # There it cannot call torch's own collectives, which our graphs hold.

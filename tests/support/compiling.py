@@ -45,3 +45,30 @@ class Recorder:
 
 def calls(graph, text):
     return [node for node in graph.nodes if node.op == "call_function" and text in str(node.target)]
+
+
+class _Stop(BaseException):
+    """Inductor would wrap any other."""
+
+
+def stop_at(hook, function, *args, options=None, **keywords):
+    """What Inductor hands to that hook of its config. No code is generated."""
+
+    def stop(given):
+        raise _Stop(given)
+
+    try:
+        torch.compile(function, fullgraph=True, options={hook: stop} | (options or {}), **keywords)(
+            *args
+        )
+    except _Stop as stopped:
+        return stopped.args[0]
+    raise AssertionError(f"Inductor did not call {hook}")
+
+
+def last_graph(function, *args, **keywords):
+    return stop_at("post_grad_custom_post_pass", function, *args, **keywords)
+
+
+def graphs_so_far():
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]

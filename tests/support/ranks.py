@@ -10,6 +10,7 @@ import tempfile
 import time
 import traceback
 
+import pytest
 import torch
 import torch._inductor.config
 import torch.distributed as dist
@@ -17,8 +18,13 @@ import torch.distributed as dist
 import fused_gather
 
 # CPU ranks fork from a server that has imported all this once. CUDA does not survive a fork.
-multiprocessing.set_forkserver_preload(["fused_gather", "pytest", "torch._inductor.compile_fx"])
+PRELOADED = ["fused_gather", "pytest", "torch._inductor.compile_fx"]
+multiprocessing.set_forkserver_preload(PRELOADED)
 TIMEOUT_SECONDS = 600
+
+
+class Skipped(str):
+    """The result of a test that skipped itself, with the reason."""
 
 
 def _share_one_gpu(rank):
@@ -53,6 +59,8 @@ def _serve(pipe, rank, num_ranks, device, folder):
             torch.manual_seed(0)
             try:
                 pipe.send((True, function(**kwargs)))
+            except pytest.skip.Exception as skip:
+                pipe.send((True, Skipped(skip.msg)))
             except BaseException:
                 pipe.send((False, traceback.format_exc()))
             os.environ.clear()

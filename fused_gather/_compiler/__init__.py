@@ -1,0 +1,50 @@
+"""What a traced call needs: its lowering, its order, graph rewrites and cache keys."""
+
+from collections.abc import Callable
+
+import torch
+
+from fused_gather import _groups
+from fused_gather._compiler import cache_key, lowering, slot_fusion
+from fused_gather._native import native
+from fused_gather._ops import fakes, ops
+from fused_gather._ops.row import Call
+from fused_gather._ops.table import ROWS
+from fused_gather._torch import compiler, names
+
+
+def register(apply_patches: Callable[[], None]) -> None:
+    """`apply_patches` is called whenever torch traces one of our ops, and not before."""
+
+    def prepare(call: Call) -> None:
+        if not call.input.is_meta and compiler.is_compiling():
+            _prepare(call)
+            apply_patches()
+
+    for row in ROWS.values():
+        fakes.register(row, prepare)
+        lowering.register(row, apply_patches)
+
+
+def _prepare(call: Call) -> None:
+    """A fake is the first that a compiler sees of an op, before its caches and its lowerings."""
+    if call.row.op is ops._pad_shard.default:
+        slot_fusion.register()
+    if call.row.is_started:
+        lowering.register_with_inductor(call.row.op)
+    if call.row.started is not None:
+        # Without these the op would stay opaque, and could be dropped or reordered.
+        names.require(names.FunctionalTensorMode, names.FunctionalTensor, names.FakeTensor)
+    if "group_name" not in call.row.argument_names:
+        return
+    try:
+        rank, num_ranks = _groups.place_in(call.group_name)
+    except ValueError:
+        return  # Shapes can be traced without a group; a graph cannot be lowered without one.
+    _groups.guard_place(call.group_name, (rank, num_ranks))
+    if call.row.started is None:
+        return
+    cache_key.include_group(call.group_name, num_ranks)
+    device = call.input.device
+    if native.is_plain_collective(device, call.input.dtype) and not torch.compiler.is_exporting():
+        native.compare_settings(call.group_name, device)

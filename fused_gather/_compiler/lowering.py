@@ -1,0 +1,127 @@
+"""Lowers each collective, below Dynamo, to one that starts and a `wait_tensor` that ends it.
+
+An opaque op could be dropped, reordered or recomputed. Where the extension says that a call is one
+plain collective, the graph gets torch's own between two local copies. Otherwise it gets our
+`started` overload, which picks the transport when it runs. Either way the group sees the same call
+as in eager mode, because ranks need not run the same graph, or any.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fused_gather import _groups
+from fused_gather._arguments import check_dim
+from fused_gather._chunk import shape_with
+from fused_gather._compiler import passes, pipelines
+from fused_gather._native import native
+from fused_gather._ops import ops
+from fused_gather._ops.row import Call, Row
+from fused_gather._torch import compiler, names
+
+
+def register(row: Row, apply_patches: Callable[[], None]) -> None:
+    def rule(mode: Any, func: Any, types: Sequence[type], args: Any, kwargs: Any) -> Tensor:
+        # Other subclasses must unwrap themselves first.
+        if not set(types) <= {Tensor, names.FakeTensor, names.FunctionalTensor}:
+            return mode.__torch_dispatch__(func, types, args, kwargs)
+        apply_patches()  # again, since torch.compile's options are in force only now
+        with mode:
+            return _lower(Call(row, args))
+
+    if row.started is not None and names.exists(names.FunctionalTensorMode):
+        torch.library.register_torch_dispatch(row.op, names.FunctionalTensorMode, rule)
+
+
+@functools.cache
+def register_with_inductor(op: Any) -> None:
+    """Inductor keeps its collective kernels in order, and overlaps them up to their wait."""
+    create_kernel = names.inductor("ir:_CollectiveKernel.create_out_of_place")
+    create_box = names.inductor("ir:TensorBox.create")
+    names.require(create_kernel, create_box)
+    names.inductor("lowering:register_lowering")(op, type_promotion_kind=None)(
+        lambda *args: create_box(create_kernel(op, *args))
+    )
+
+
+def _lower(call: Call) -> Tensor:
+    row = call.row
+    for name in row.dims:
+        check_dim(call.input, getattr(call, name))
+    if row.started is ops._all_gather.started and _can_use_torch(call):
+        return _gather(call)
+    if row.started is ops._reduce_scatter.started and _can_use_torch(call):
+        is_on_arrival = native.may_reduce_on_arrival(call.input.device, call.op)
+        if not (is_on_arrival or row.why_not_linear(call)):
+            return _reduce_scatter(call)
+    arguments = [getattr(call, name) for name in names.argument_names(row.started)[1:]]
+    flat = _start_and_wait(call, call.input, row.started, arguments)
+    return _prefix(flat, row.fake(call).shape)
+
+
+def _can_use_torch(call: Call) -> bool:
+    # Torch's own wait for gloo can deadlock there: see csrc/transport/gil.h.
+    if call.input.is_cpu and compiler.is_packaging():
+        return False
+    return not call.sizes and native.is_plain_collective(call.input.device, call.input.dtype)
+
+
+def _gather(call: Call) -> Tensor:
+    shard, dim, n = call.input, call.dim % call.input.dim(), _groups.size_of(call.group_name)
+    shape = shape_with(shard.shape, dim, call.size)
+    staging = native.Staging(shape, dim, shard.dtype.itemsize, n)
+    may_pipeline = pipelines.are_on(call.group_name) and dim < shard.dim() - 1
+    # Exactly stock torch's graph, which its passes know.
+    is_even = staging.is_unpadded and names.statically_known_true(shard.size(dim) * n == call.size)
+    if is_even and not may_pipeline:
+        return names.view_chunk_cat(_run_torchs(call, shard.contiguous()), n, dim)
+
+    slot = ops._pad_shard.default(shard, dim, call.size, staging.slot_numel, call.group_name)
+    # Async TP would take a flat gather for one along the last dim, and guard on its length.
+    slots = _run_torchs(call, slot[None] if pipelines.are_on(call.group_name) else slot)
+    if staging.gathers_in_place and not may_pipeline:
+        return _prefix(slots.flatten(), shape)
+    return ops._unpack.default(slots, shape, dim, n)
+
+
+def _reduce_scatter(call: Call) -> Tensor:
+    tensor, dim, n = call.input, call.dim % call.input.dim(), _groups.size_of(call.group_name)
+    staging = native.Staging(list(tensor.shape), dim, tensor.dtype.itemsize, n)
+    may_pipeline = pipelines.are_on(call.group_name) and dim < tensor.dim() - 1
+    is_even = names.statically_known_true(call.rows * n == tensor.size(dim))
+    is_staging = dim == 0 and names.statically_known_true(staging.slot_numel * n == tensor.numel())
+    if is_even and (staging.is_unpadded or is_staging) and not may_pipeline:
+        stacked = tensor.contiguous() if dim == 0 else torch.cat(tensor.chunk(n, dim))
+        return _run_torchs(call, stacked)
+
+    slots = ops._pack_shards.default(tensor, dim, call.rows, staging.slot_numel, call.group_name)
+    return _prefix(_run_torchs(call, slots), shape_with(tensor.shape, dim, call.rows))
+
+
+def _run_torchs(call: Call, tensor: Tensor) -> Tensor:
+    assert call.row.stands_for is not None
+    return _start_and_wait(call, tensor, *call.row.stands_for(call))
+
+
+def _start_and_wait(call: Call, tensor: Tensor, op: Any, arguments: Sequence[Any]) -> Tensor:
+    pending = op(passes.hide_constant(tensor), *arguments)
+    passes.protect_latest(op, call)
+    return names.c10d.wait_tensor.default(pending)
+
+
+def _prefix(flat: Tensor, shape: Sequence[int]) -> Tensor:
+    """The first elements of a flat tensor, in a shape."""
+    numel = math.prod(shape)
+    if not names.statically_known_true(numel == flat.numel()):
+        names.check(numel <= flat.numel())
+        # Python's slicing would guard on whether anything is cut.
+        flat = torch.ops.aten.slice.Tensor(flat, 0, 0, numel)
+    if any(names.guard_or_false(length == 0) for length in shape):
+        # Inductor cannot order the strides of an empty view. The copy keeps the result tied to its
+        # collective, or this rank's graph would be split and recomputed unlike its peers'.
+        return flat.new_empty(shape).copy_(flat.view(shape))
+    return flat.view(shape)

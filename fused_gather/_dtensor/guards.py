@@ -1,0 +1,95 @@
+"""Keeps compiled DTensor graphs from being reused where they would be wrong, and only there."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch.distributed.tensor import DTensor, Replicate
+
+from fused_gather._chunk import has_shard_under
+from fused_gather._dtensor.specs import global_strides, splits_of
+from fused_gather._torch import compiler, names
+
+# For each function that Dynamo has traced, which of its graphs first had a symbolic sharded length.
+first_symbolic: dict[Any, Any] = {}
+
+
+def _constants(values: Sequence[Any]) -> list[tuple[int, int]]:
+    return [(dim, int(value)) for dim, value in enumerate(values) if names.is_concrete_int(value)]
+
+
+def guard_global_shape(original: Callable[..., None], builder: Any, guard: Any) -> None:
+    """Dynamo guards a DTensor's local shape and its symbolic global sizes, but not the constant
+    ones. A rank whose shard stays the same while the whole changes would keep the old length."""
+    original(builder, guard)
+    source = guard.originating_source.base
+    traced = builder.check_fn_manager.output_graph.input_source_to_sizes_strides[source]
+    sizes, strides = _constants(traced["size"]), _constants(traced["stride"])
+    ndim = len(traced["size"])
+
+    def matches(spec: Any) -> bool:
+        shape, stride, _ = spec.tensor_meta
+        return (
+            len(shape) == ndim
+            and all(shape[dim] == size for dim, size in sizes)
+            and all(stride[dim] == step for dim, step in strides)
+        )
+
+    reason = f"{source.name} has the global sizes {dict(sizes)} and strides {dict(strides)}"
+    builder.get_guard_manager(guard).add_lambda_guard(matches, [reason], guard.user_stack)
+
+
+def vary_shards_with_the_whole(
+    original: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Dynamo makes a size symbolic once it has changed, which a shard's does at other calls on
+    each rank. It also takes sizes that are equal by chance, on one rank, for the same."""
+    context = original(tensor, *args, **kwargs)
+    if isinstance(tensor, DTensor) and hasattr(context, "inner_contexts"):
+        kinds, local = names.DimDynamic, context.inner_contexts["_local_tensor"].dynamic_sizes
+        for dim in splits_of(tensor):
+            if context.dynamic_sizes[dim] in (kinds.DYNAMIC, kinds.DUCK):
+                local[dim] = kinds.DYNAMIC
+            elif context.dynamic_sizes[dim] is kinds.STATIC:
+                note_length(tensor.size(dim), splits_of(tensor)[dim])
+    return context
+
+
+def note_lengths(tensor: DTensor) -> None:
+    for dim, over in splits_of(tensor).items():
+        note_length(tensor.size(dim), over)
+
+
+def note_length(size: int, splits: list[int]) -> None:
+    """A constant length and a symbolic one can get other plans, so at any call all ranks must use
+    the same kind of graph. Only at short lengths do their symbolic graphs serve different calls.
+    There a constant's graph ends, on all ranks, once its function has had a symbolic one."""
+    trace = names.CompileContext.current_compile_id()
+    if trace is None or not compiler.is_compiling() or compiler.is_exporting():
+        return
+    is_short = has_shard_under(2, size, splits)  # so that no short graph serves another length
+    frame, graph = trace.frame_id, trace.frame_compile_id
+    if names.is_symbolic(size):
+        first_symbolic.setdefault(frame, graph)
+    elif is_short and size > 1:
+        reason = "this function has had no symbolic length since"
+        compiler.recompile_unless(lambda: first_symbolic.get(frame, graph) <= graph, reason)
+
+
+def keep_forward_strides(original: Callable[..., Any], ctx: Any, grad: Any) -> Any:
+    """The backward of to_local() guesses the whole's strides from the shard's, and compares them
+    with the true ones, which guards on whether the length is even."""
+    spec = ctx.dtensor_spec
+    if grad is None or not any(
+        p.is_shard() and _may_vary(spec.shape[p.dim]) for p in spec.placements
+    ):
+        return original(ctx, grad)
+    grad = grad.contiguous()
+    placements = ctx.grad_placements or [
+        Replicate() if p.is_partial() else p for p in spec.placements
+    ]
+    stride = global_strides(grad, spec.shape)
+    return DTensor.from_local(grad, spec.mesh, placements, shape=spec.shape, stride=stride), None
+
+
+def _may_vary(size: int) -> bool:
+    return names.has_hint(size) and names.is_symbolic(size)

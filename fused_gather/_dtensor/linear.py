@@ -1,0 +1,51 @@
+"""A replicated weight on a sequence shard, as a router or a head has, while tracing.
+
+Torch folds the batch into the rows first. No placement describes that at an uneven length, so we
+multiply the shard itself.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Partial, Shard
+
+from fused_gather._dtensor.specs import global_strides
+from fused_gather._torch import names
+
+
+def _is_local(tensor: Any, weight: Any, *bias: Any) -> bool:
+    if not all(isinstance(each, DTensor) for each in (tensor, weight, *bias)):
+        return False
+    sharded = [p.dim for p in tensor.placements if type(p) is Shard and p.dim < tensor.dim() - 1]
+    return (
+        tensor.dim() > 2
+        and weight.dim() == 2
+        and all(each.dim() <= 1 for each in bias)
+        and any(dim > 0 or not names.has_static_value(tensor.size(0)) for dim in sharded)
+        and len(sharded) + sum(p.is_replicate() for p in tensor.placements)
+        == len(tensor.placements)
+        and all(each.device_mesh == tensor.device_mesh for each in (weight, *bias))
+        and all(p.is_replicate() for each in (weight, *bias) for p in each.placements)
+    )
+
+
+def _on_shard(op: Any, tensor: DTensor, *weights: DTensor) -> Tensor:
+    summed = [Partial() if p.is_shard() else p for p in tensor.placements]
+    local = op(tensor.to_local(), *(each.to_local(grad_placements=summed) for each in weights))
+    shape = torch.Size([*tensor.shape[:-1], local.size(-1)])
+    stride = global_strides(local, shape)
+    return DTensor.from_local(
+        local, tensor.device_mesh, tensor.placements, shape=shape, stride=stride
+    )
+
+
+def decompose(op: Any, original: Callable[..., Any] | None, *args: Any, **kwargs: Any) -> Any:
+    """The op's kernel in Python's dispatcher, which only tracers use."""
+    operands = [each for each in (*args, *kwargs.values()) if each is not None]
+    if _is_local(*operands):
+        return _on_shard(op, *operands)
+    if original is None:
+        return op._op_dk(names.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+    return original(*args, **kwargs)

@@ -1,0 +1,91 @@
+"""Stands between DTensor's dispatcher and its planner, which picks the placements for an op.
+
+Where the planner is wrong at an uneven length a rule takes the op, and where it has no plan the
+op runs on whole tensors. All this reads only placements and global sizes, so the ranks agree.
+"""
+
+import contextvars
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch.distributed.tensor import DTensor
+
+from fused_gather._dtensor import empty_shards, fallback, guards, losses, reductions, specs, views
+from fused_gather._torch import names
+
+_LONG = 1 << 40
+_assumes_long = contextvars.ContextVar("assumes_long", default=False)
+# Each returns a result or a plan, or None to leave the op to the next.
+_RULES = views.keep_shards, views.gather_broadcast_rows, reductions.average, losses.average
+
+
+def plan_or_run(
+    original: Callable[..., Any],
+    dispatcher: Any,
+    op: Any,
+    args: Any,
+    kwargs: Any,
+    *rest: Any,
+    **options: Any,
+) -> Any:
+    """Torch caches a plan, and returns anything else as the op's result."""
+    inputs = specs.dtensors_in(args, kwargs)
+
+    def plan() -> Any:
+        return original(dispatcher, op, args, kwargs, *rest, **options)
+
+    mesh = inputs[0].device_mesh
+    if mesh.get_coordinate() is None or names.local_tensor_mode() is not None:
+        return plan()
+    is_symbolic = any(names.is_symbolic(size) for each in inputs for size in each.shape)
+    for each in inputs if is_symbolic else ():
+        guards.note_lengths(each)
+    for rule in _RULES:
+        if (outcome := rule(op, args, kwargs)) is not None:
+            return outcome
+    try:
+        best = _with_few_guards(plan, inputs) if is_symbolic else plan()
+    except RuntimeError:
+        if op.namespace != "aten" or any(each.device_mesh != mesh for each in inputs):
+            raise
+        return fallback.run_whole(op, args, kwargs)
+    if isinstance(best, names.OutputSharding) and empty_shards.may_fail(
+        op, _inputs_of(best, inputs)
+    ):
+        return empty_shards.run_whole(op, args, kwargs, best.output_spec)
+    return best
+
+
+def _inputs_of(plan: Any, given: list[DTensor]) -> Any:
+    moved = getattr(plan, "redistribute_schema", None)
+    return moved.args_spec if moved else given
+
+
+def _with_few_guards(plan: Callable[[], Any], inputs: list[DTensor]) -> Any:
+    """Torch guards that a dim is as long as the mesh for every plan that it considers. If the best
+    of all plans passes that test, it is also the best of those that do."""
+    token = _assumes_long.set(True)
+    try:
+        best = plan()
+    finally:
+        _assumes_long.reset(token)
+    for spec in _inputs_of(best, inputs):
+        for dim, over in specs.splits_of(spec).items():
+            if names.guard_or_false(spec.shape[dim] < math.prod(over)):
+                return plan()
+    return best
+
+
+def is_shardable(
+    original: Callable[..., bool], shape: Sequence[int], *args: Any, **kwargs: Any
+) -> bool:
+    if _assumes_long.get():
+        shape = [_LONG if names.is_symbolic(s) and names.has_hint(s) else s for s in shape]
+    return original(shape, *args, **kwargs)
+
+
+def forget_plans() -> None:
+    """Torch caches each op's plan, in Python and in C++."""
+    names.clear_plan_cache()
+    DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache_clear()

@@ -1,0 +1,79 @@
+"""Reductions over a sharded dim whose length is uneven or symbolic, or leaves a rank empty."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor, Replicate
+
+from fused_gather._chunk import shape_with, shard_extent
+from fused_gather._dtensor import specs
+from fused_gather._torch import names
+
+aten = torch.ops.aten
+# These return an index, and torch runs them through handlers of their own.
+SEARCHES = {
+    aten.argmax.default: torch.max,
+    aten.argmin.default: torch.min,
+    aten.max.dim: torch.max,
+    aten.min.dim: torch.min,
+}
+
+
+def _reduced_dims(tensor: DTensor, dims: Any) -> list[int]:
+    dims = [dims] if isinstance(dims, int) else dims or range(tensor.dim())
+    return [dim % max(tensor.dim(), 1) for dim in dims]
+
+
+def average(op: Any, args: Any, kwargs: Any) -> Any:
+    """A mean of the shards' means is right only at even lengths."""
+    if op not in (aten.mean.default, aten.mean.dim):
+        return None
+    given = names.bind(op, args, kwargs)
+    if not specs.uneven_dims(args[0], dims := _reduced_dims(args[0], given.get("dim"))):
+        return None
+    return mean(args[0], dims, given.get("keepdim"), given["dtype"])
+
+
+def mean(tensor: DTensor, dims: list[int], keepdim: Any = False, dtype: Any = None) -> Any:
+    dtype = dtype or tensor.dtype
+    total = tensor.sum(dims, bool(keepdim), dtype=torch.promote_types(dtype, torch.float32))
+    return (specs.gather(total, []) / math.prod(tensor.size(dim) for dim in dims)).to(dtype)
+
+
+def search(original: Callable[..., Any], op: Any, args: Any, kwargs: Any) -> Any:
+    tensor, given = args[0], names.bind(op, args, kwargs)
+    dims = _reduced_dims(tensor, given["dim"])
+    split = [dim for dim in specs.splits_of(tensor) if dim in dims]
+    if empty := [dim for dim in specs.empty_dims(tensor) if dim in dims]:
+        tensor = specs.gather(tensor, empty)
+    # Torch reads the shard's offset from a tensor, which has no value while tracing.
+    elif split and names.are_we_tracing() and given["dim"] is not None:
+        return _search_shards(op, specs.gather(tensor, []), dims[0], given["keepdim"])
+    if names.are_we_tracing():
+        tensor = specs.gather(tensor, dims)
+    return original(op, (tensor, *args[1:]), kwargs)
+
+
+def _search_shards(op: Any, tensor: DTensor, dim: int, keepdim: bool) -> Any:
+    """Each rank finds its own best, and all pick among those."""
+    mesh, size, first = tensor.device_mesh, tensor.size(dim), 0
+    for mesh_dim, placement in enumerate(tensor.placements):
+        if placement.is_shard(dim):
+            size, start = shard_extent(size, mesh.size(mesh_dim), mesh.get_local_rank(mesh_dim))
+            first += start
+    values, indices = SEARCHES[op](tensor._local_tensor, dim, True)
+    shape = shape_with(tensor.shape, dim, math.prod(specs.splits_of(tensor)[dim]))
+    values, indices = (
+        specs.gather(specs.wrap(each, mesh, tensor.placements, shape), [dim])._local_tensor
+        for each in (values, indices + first)
+    )
+    values, winner = SEARCHES[op](values, dim, True)
+    placements = [Replicate() if p.is_shard(dim) else p for p in tensor.placements]
+    results = [
+        specs.wrap(each, mesh, placements, shape_with(shape, dim, 1))
+        for each in (values, indices.gather(dim, winner))
+    ]
+    results = results if keepdim else [each.select(dim, 0) for each in results]
+    return results[1] if len(op._schema.returns) == 1 else tuple(results)

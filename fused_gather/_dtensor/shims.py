@@ -1,0 +1,81 @@
+"""What only some versions of torch need."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fused_gather._torch import names
+
+
+def keep_first_source(original: Callable[..., None], obj: Any, tracer: Any, proxy: Any) -> None:
+    """When a derived size simplifies to a plain symbol, the tracer makes it that symbol's source.
+    It is then computed from itself, and tracing ends in RecursionError. On 2.11 it takes a
+    batch of 1, where `batch * s` is `s`."""
+    symbol = obj.node.expr if isinstance(obj, torch.SymInt) else None
+    first = None if symbol is None else tracer.sympy_expr_tracker.get(symbol)
+    original(obj, tracer, proxy)
+    if first is not None:
+        tracer.sympy_expr_tracker[symbol] = first
+
+
+def infer_without_tracing(original: Callable[..., Any], propagator: Any, op_schema: Any) -> Any:
+    """To learn a result's shape, DTensor runs the op on whole, empty tensors. If that is traced and
+    the graph reads a size off it, it runs for real: an embedding then looks up garbage."""
+    with names.disable_tracing():
+        return original(propagator, op_schema)
+
+
+def rebuild_any_size(original: Callable[..., Any], tracer: Any, expr: Any, out: Any = None) -> Any:
+    """A size that DTensor worked out without tracing is rebuilt from its formula. Torch can rebuild
+    neither a square, a minimum nor three factors, and says "is not tracked with proxy"."""
+    binary = _BINARY.get(type(expr).__name__)
+    if binary is None or expr in tracer.sympy_expr_tracker:
+        return original(tracer, expr, out)
+    operands = [rebuild_any_size(original, tracer, each) for each in expr.args]
+    if any(each is None for each in operands):
+        return None
+    left, right = functools.reduce(binary, operands[:-1]), operands[-1]
+    if out is None:
+        return binary(left, right)
+    names.register_size(tracer, binary, (left, right), out)
+    return out
+
+
+_BINARY: dict[str, Callable[[Any, Any], Any]] = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "Pow": operator.pow,
+    "Min": torch.sym_min,
+    "Max": torch.sym_max,
+}
+
+
+def read_strides_after_sizes(
+    original: Callable[..., Any], meta: Any, all_args: Any, *, curr_start_idx: int
+) -> tuple[tuple[int, ...], ...]:
+    """A graph returns a DTensor's symbolic sizes and then its symbolic strides, and torch takes the
+    sizes for both. The next compiled block then sees other strides, and compiles again."""
+    values = iter(all_args[curr_start_idx:])
+    return tuple(
+        tuple(next(values) if each is None else each for each in outer)
+        for outer in (meta.outer_size, meta.outer_stride)
+    )
+
+
+# The setting has lived in each of these.
+_ONE_RANK_CONFIG = next(
+    (
+        config
+        for config in map(names.find, ["torch.compiler.config", "torch.distributed.config"])
+        if names.exists(config) and hasattr(config, "compile_on_one_rank")
+    ),
+    None,
+)
+
+
+def compiles_on_one_rank() -> bool:
+    """In this mode graphs must not name a rank or a group, and our ops do."""
+    return _ONE_RANK_CONFIG is not None and _ONE_RANK_CONFIG.compile_on_one_rank

@@ -1,0 +1,72 @@
+"""Applies and undoes the patches of table.py, by feature."""
+
+import functools
+import warnings
+
+import torch
+
+from fused_gather._patches.table import PATCHES, Patch
+from fused_gather._torch import NEWEST_TORCH, SUPPORTED_TORCH, TORCH_VERSION, Unsupported, names
+
+__all__ = ["PATCHES"]
+
+FOR_COMPILER = {"compile", "freezing"}
+_applied: set[Patch] = set()
+
+
+def check(features: set[str]) -> None:
+    """Raises unless torch takes every patch that these features need to be right."""
+    for patch in PATCHES:
+        is_vital = patch.is_needed and patch.feature in features and not patch.saves
+        if is_vital and patch not in _applied:
+            patch.change.check()
+
+
+def switch_to(features: set[str]) -> None:
+    for patch in reversed(PATCHES):
+        if patch in _applied and patch.feature not in features:
+            _applied.remove(patch)
+            patch.change.undo()
+    _apply(features)
+
+
+def apply_for_compiler() -> None:
+    check(FOR_COMPILER if names.inductor_config.freezing else {"compile"})
+    _apply(FOR_COMPILER)
+
+
+def _apply(features: set[str]) -> None:
+    if features and TORCH_VERSION > NEWEST_TORCH:
+        _warn_once(
+            f"fused_gather patches private parts of torch, and is tested with {SUPPORTED_TORCH}, "
+            f"not {torch.__version__}. To check it, run `python -m fused_gather info`, and in its "
+            f"source folder `make test TORCH={torch.__version__.partition('+')[0]}`"
+        )
+    for patch in PATCHES:
+        if not (patch.is_needed and patch.feature in features):
+            continue
+        # The user or another library may have replaced it since.
+        if patch in _applied and patch.change.is_applied():
+            continue
+        try:
+            patch.change.check()
+            patch.change.apply()
+            _applied.add(patch)
+        except Unsupported as error:
+            if patch.saves:  # for any other, check() raises where its feature is used
+                _warn_once(f"results stay right, but {patch.saves} is lost: {error}")
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=1)
+
+
+def state_of(patch: Patch) -> str:
+    if not patch.is_needed:
+        return "not needed"
+    try:
+        patch.change.check()
+    except Unsupported as error:
+        return f"CANNOT APPLY: {error}"
+    return "applied" if patch in _applied else "not applied"

@@ -1,0 +1,172 @@
+"""Every change that we make to torch. docs/patches.md says what goes wrong without each."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from fused_gather._compiler import cache_key, hooks, passes, schedule, tiling
+from fused_gather._dtensor import (
+    context_parallel,
+    convolutions,
+    disk_cache,
+    fallback,
+    flattened,
+    from_local,
+    guards,
+    linear,
+    local_map,
+    placements,
+    plans,
+    reductions,
+    shims,
+    styles,
+)
+from fused_gather._torch import OLDEST_TORCH, TORCH_VERSION, names
+from fused_gather._torch.patch import Change, Entries, Flag, Rebind, Setting, SwapCode, Wrap
+
+
+@dataclass(frozen=True)
+class Patch:
+    # "compile" or "freezing" of one of our ops, "enable", or one of enable()'s options.
+    feature: str
+    # The scenario of tests/patches/scenarios that fails without it.
+    test: str
+    change: Change
+    # What is lost without it, if no result depends on it.
+    saves: str = ""
+    # The versions of torch that need it.
+    since: tuple[int, int] = OLDEST_TORCH
+    before: tuple[int, int] | None = None
+
+    @property
+    def is_needed(self) -> bool:
+        return self.since <= TORCH_VERSION < (self.before or (TORCH_VERSION[0] + 1, 0))
+
+
+aten = torch.ops.aten
+_INDUCTOR, _TENSOR = "torch._inductor", "torch.distributed.tensor"
+_SHARD, _ON_MESH = f"{_TENSOR}.placement_types:Shard", "self, local_tensor, mesh, mesh_dim"
+_DISPATCHER, _TRACER = f"{_TENSOR}._dispatch:OpDispatcher", "torch.fx.experimental.proxy_tensor"
+_COMPOSITE = (
+    names.DispatchKey.CompositeImplicitAutograd if names.exists(names.DispatchKey) else None
+)
+_ESTIMATES = "scheduling our collectives by measured times"
+
+# fmt: off
+PATCHES = [
+    Patch("compile", "equal_inputs", Wrap(
+        "torch._functorch.partitioners:fx_graph_cse", "fx_g, ...", passes.merge_like_identities)),
+    Patch("compile", "backward_collective", Setting(
+        "torch._functorch.config:joint_custom_pass", hooks.BeforePartition, hooks.unchain)),
+    Patch("compile", "pipeline_order", Wrap(
+        f"{_INDUCTOR}.comms:decide_global_ordering_of_comms", "nodes, ...",
+        schedule.keep_ranks_in_step)),
+    Patch("compile", "cached_transport", Setting(
+        "torch.compiler.config:cache_key_tag", cache_key.add_to_tag, cache_key.remove_from_tag)),
+    Patch("compile", "narrow_copies", Setting(
+        f"{_INDUCTOR}.config:joint_custom_pre_pass", hooks.with_rewrites, hooks.unchain),
+        saves="moving the copies around a matmul, and async TP at uneven lengths,"),
+    Patch("compile", "many_graphs", Setting(
+        "torch._dynamo.config:recompile_limit", hooks.raise_limit, hooks.restore_limit),
+        saves="room for the graphs of short lengths"),
+    Patch("compile", "estimate_on_graph", Wrap(
+        f"{_INDUCTOR}.comm_analysis:estimate_nccl_collective_runtime_from_fx_node",
+        "fx_node, override_size, use_nccl_estimator, ...", passes.estimate_by_formula),
+        saves=_ESTIMATES),
+    Patch("compile", "estimate_by_benchmark", Wrap(
+        f"{_INDUCTOR}.fx_passes.node_runtime_estimation:benchmark_collective_with_cuda_events",
+        "n, ...", passes.skip_benchmark), saves=_ESTIMATES),
+    Patch("compile", "estimate_in_scheduler", Wrap(
+        f"{_INDUCTOR}.scheduler:estimate_nccl_collective_runtime_nccl_estimator", "snode",
+        passes.skip_simulation), saves=_ESTIMATES),
+    Patch("compile", "gpu_loops", Wrap(
+        f"{_INDUCTOR}.tiling_utils:get_pw_red_splits", "n, pointwise_numel, ...",
+        tiling.split_with_like_forms), saves="GPU code for some symbolic lengths", before=(2, 12)),
+    Patch("freezing", "frozen_equal_inputs", Wrap(
+        f"{_INDUCTOR}.freezing:fx_graph_cse", "fx_g, ...", passes.merge_like_identities)),
+    Patch("freezing", "frozen_weights", Wrap(
+        f"{_INDUCTOR}.constant_folding:ConstantFolder._deduce_value", "self, node",
+        passes.never_fold)),
+
+    Patch("enable", "gather", Wrap(
+        f"{_SHARD}._to_replicate_tensor", f"{_ON_MESH}, current_logical_shape",
+        placements.to_replicate_tensor)),
+    Patch("enable", "reduce_scatter", Wrap(
+        f"{_SHARD}._reduce_shard_tensor", "self, tensor, mesh, reduce_op, mesh_dim",
+        placements.reduce_shard_tensor)),
+    Patch("enable", "all_to_all", Wrap(
+        f"{_SHARD}._to_new_shard_dim", f"{_ON_MESH}, current_logical_shape, new_shard_dim",
+        placements.to_new_shard_dim)),
+    Patch("enable", "take_shard", Wrap(
+        f"{_SHARD}._replicate_to_shard", f"{_ON_MESH}, shard_index",
+        placements.replicate_to_shard)),
+    Patch("enable", "shard_size", Wrap(
+        f"{_SHARD}.local_shard_size_and_offset", "curr_local_size, num_chunks, rank",
+        placements.local_shard_size_and_offset)),
+    Patch("enable", "flattened_mesh", Wrap(
+        f"{_TENSOR}._redistribute:_optimize_transform_infos", "transform_infos, device_mesh, ...",
+        flattened.tell_what_was_merged)),
+    Patch("enable", "uneven_loss", Wrap(
+        f"{_DISPATCHER}._propagate_op_sharding_dispatch_slow_path",
+        "self, op_call, args, kwargs, ...", plans.plan_or_run)),
+    Patch("enable", "write_to_gathered_view", Wrap(
+        f"{_DISPATCHER}._dispatch_fast_path_python_tail", "self, op_call, args, ...",
+        fallback.refuse_lost_write)),
+    Patch("enable", "handled_ops", Entries(
+        f"{_TENSOR}:DTensor._op_dispatcher._custom_op_handlers",
+        dict.fromkeys(reductions.SEARCHES, reductions.search)
+        | dict.fromkeys(convolutions.OPS, convolutions.convolve)
+        | {aten.as_strided.default: fallback.explain_refusal})),
+    Patch("enable", "growing_batch", Wrap(
+        f"{_TENSOR}._ops.utils:is_tensor_shardable", "shape, spec, ...", plans.is_shardable),
+        saves="one graph for batches shorter and longer than the mesh"),
+    Patch("enable", "growing_batch", Wrap(
+        f"{_TENSOR}._ops._matrix_ops:is_tensor_shardable", "shape, spec, ...", plans.is_shardable),
+        saves="one graph for batches shorter and longer than the mesh", before=(2, 14)),
+    *(Patch("enable", f"replicated_{op.overloadpacket.__name__}", Entries(
+        f"torch:ops.{op}.py_kernels", {_COMPOSITE: partial(linear.decompose, op)}, adds_keys=True),
+        saves="multiplying a shard by a replicated weight without a gather")
+      for op in (aten.linear.default, aten.matmul.default)),
+    Patch("enable", "local_gradient", Wrap(
+        f"{_TENSOR}._api:_ToTorchTensor.backward", "ctx, grad_output", guards.keep_forward_strides),
+        saves="one graph for even and odd lengths around to_local()"),
+    Patch("enable", "stale_length", Wrap(
+        "torch._dynamo.guards:GuardBuilder.DTENSOR_SPEC_MATCH", "self, guard",
+        guards.guard_global_shape)),
+    Patch("enable", "shard_as_input", Wrap(
+        "torch._dynamo.variables.builder:_automatic_dynamic", "e, tx, ...",
+        guards.vary_shards_with_the_whole)),
+    Patch("enable", "cached_mesh", Wrap(
+        "torch._functorch._aot_autograd.autograd_cache:autograd_cache_key",
+        f"{'gm' if TORCH_VERSION < (2, 12) else 'mod'}, example_inputs, ...", disk_cache.make_key)),
+    Patch("enable", "local_map_length", SwapCode(
+        f"{_TENSOR}.experimental._func_map:_local_map_wrapped", local_map.PARAMETERS,
+        local_map.keep_lengths)),
+    Patch("enable", "unshard", Rebind(
+        f"{_TENSOR}.experimental._context_parallel._attention:context_parallel_unshard",
+        "mesh, buffers, seq_dims, load_balancer", context_parallel.unshard)),
+    Patch("enable", "size_equals_a_symbol", Wrap(
+        f"{_TRACER}:set_proxy_slot", "obj, tracer, proxy", shims.keep_first_source),
+        before=(2, 16)),
+    Patch("enable", "size_from_its_formula", Wrap(
+        f"{_TRACER}:_build_proxy_for_sym_expr", "tracer, expr, out", shims.rebuild_any_size),
+        before=(2, 16)),
+    Patch("enable", "stray_lookup", Wrap(
+        f"{_TENSOR}._sharding_prop:ShardingPropagator._propagate_tensor_meta_non_cached",
+        "self, op_schema", shims.infer_without_tracing), before=(2, 13)),
+    Patch("enable", "output_strides", Wrap(
+        "torch._functorch._aot_autograd.schemas:SubclassCreationMeta.compute_outer_size_and_stride",
+        "self, all_args, curr_start_idx", shims.read_strides_after_sizes), before=(2, 12)),
+
+    Patch("keep_sharded", "default_plan", SwapCode(
+        f"{_TENSOR}.parallel.api:parallelize_module", "module, device_mesh, parallelize_plan, ...",
+        styles.parallelize)),
+    Patch("keep_sharded", "plain_mask", Flag(
+        f"{_TENSOR}:DTensor._op_dispatcher._allow_implicit_replication")),
+    Patch("exchange_sizes", "guessed_shape", Wrap(
+        f"{_TENSOR}._api:_FromTorchTensor.forward",
+        "ctx, input, device_mesh, placements, run_check, shape, stride, ...",
+        from_local.learn_shape)),
+]
+# fmt: on

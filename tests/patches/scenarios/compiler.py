@@ -1,0 +1,153 @@
+import os
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+from torch._inductor import comm_analysis, scheduler
+from torch._inductor.fx_passes import node_runtime_estimation
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._triton import has_triton_package
+
+from fused_gather import _patches, gather_unpad, take_shard
+from tests.support import pipelines
+from tests.support.compiling import Recorder, calls, last_graph, stop_at
+from tests.support.gpu_codegen import compile_as_on_a_gpu
+
+
+def _twice(x):
+    return gather_unpad(x + 1, 0, 8) * gather_unpad(x + 1, 0, 8)
+
+
+def equal_inputs(world):
+    recorder = Recorder()
+    torch.compile(_twice, backend=recorder)(world.data(4, 4).requires_grad_())
+    assert len(calls(recorder.forward[0], "all_gather")) == 2
+
+
+@torch.no_grad()
+def frozen_equal_inputs(world):
+    graph = last_graph(_twice, world.data(4, 4), options={"freezing": True})
+    assert len(calls(graph, "all_gather")) == 2
+
+
+@torch.no_grad()
+def frozen_weights(world):
+    class Module(torch.nn.Linear):
+        def forward(self, x):
+            return gather_unpad(self.weight, 0, 8) * x
+
+    graph = last_graph(Module(4, 4), world.data(8, 4), options={"freezing": True})
+    assert len(calls(graph, "all_gather")) == 1
+
+
+def backward_collective(world):
+    class Function(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * gather_unpad(ctx.saved_tensors[0].sum(0), 0, 8).sum()
+
+    recorder = Recorder()
+    torch.compile(lambda x: Function.apply(x), backend=recorder)(world.data(9, 4).requires_grad_())
+    assert not calls(recorder.forward[0], "all_gather")
+
+
+def pipeline_order(world):
+    def function(x, y, weight):
+        return gather_unpad(x, 0, 7) @ weight, gather_unpad(y, 0, 7)
+
+    inputs = world.data(3, 8), world.data(3, 8), world.data(8, 8)
+    with pipelines.stand_ins():
+        nodes = stop_at("_pre_fusion_custom_pass", function, *inputs, options=pipelines.ASYNC_TP)
+    first, second = (
+        next(node for node in nodes if name in str(getattr(node.node, "op_overload", "")))
+        for name in ("fused_all_gather_matmul", "all_gather_into_tensor")
+    )
+    assert first.get_name() in second.ancestors
+
+
+def cached_transport(world):
+    def is_hit(check):
+        os.environ["FUSED_GATHER_CHECK"] = check
+        torch.compiler.reset()
+        before = counters["aot_autograd"]["autograd_cache_hit"]
+        torch.compile(lambda x: gather_unpad(x, 0, 8))(world.data(4, 4))
+        return counters["aot_autograd"]["autograd_cache_hit"] > before
+
+    assert [is_hit(check) for check in "001"] == [False, True, False]
+
+
+def narrow_copies(world):
+    inputs = world.data(2, 50, 64), world.data(64, 8)
+    graph = last_graph(lambda x, weight: gather_unpad(x, 1, 101) @ weight, *inputs)
+    assert [node.meta["val"].size(-1) for node in calls(graph, "_unpack")] == [8]
+
+
+def many_graphs(world):
+    compiled = torch.compile(
+        lambda x: take_shard(x, 0), backend="eager", dynamic=False, fullgraph=True
+    )
+    for length in range(1, 13):
+        compiled(world.data(length))
+
+
+def gpu_loops(world):
+    if not has_triton_package():
+        pytest.skip("needs triton")
+    compiled = compile_as_on_a_gpu(lambda x: torch.rms_norm(take_shard(x, 1), [64]))
+    compiled(world.data(3, 11, 64).requires_grad_())
+
+
+# These need a GPU to go on, so each ends where torch is about to run our op.
+_never = mock.Mock(side_effect=AssertionError("torch would now run it on a dummy input"))
+
+
+def _started_node(world):
+    op = torch.ops.fused_gather._all_gather.started
+    traced = make_fx(lambda x: op(x, 0, 7, [], "sum", False, world.name), tracing_mode="fake")
+    _patches.apply_for_compiler()
+    return calls(traced(world.data(3, 4)).graph, "_all_gather")[0]
+
+
+def estimate_on_graph(world):
+    node = _started_node(world)
+    with (
+        mock.patch("torch.distributed.distributed_c10d._resolve_process_group"),
+        mock.patch("torch.distributed.distributed_c10d._get_group_size_by_name", lambda _: 2),
+        mock.patch("torch.distributed.distributed_c10d.get_backend"),
+        mock.patch.object(comm_analysis, "estimate_nccl_collective_runtime_impl"),
+        mock.patch("torch.distributed._time_estimator", _never),
+    ):
+        comm_analysis.estimate_nccl_collective_runtime_from_fx_node(node)
+
+
+def estimate_by_benchmark(world):
+    node = _started_node(world)
+    with (
+        mock.patch.object(node_runtime_estimation, "can_benchmark_collective"),
+        mock.patch.object(
+            node_runtime_estimation, "_benchmark_collective_with_cuda_events_impl", _never
+        ),
+    ):
+        node_runtime_estimation.benchmark_collective_with_cuda_events(node)
+
+
+def estimate_in_scheduler(world):
+    op = _started_node(world).target
+    kernel = mock.Mock(
+        op_overload=op, python_kernel_name=f"torch.ops.{op}", constant_args=[world.name]
+    )
+    with (
+        mock.patch.object(
+            comm_analysis, "_get_collective_group_name", lambda _: world.name, create=True
+        ),
+        mock.patch.object(comm_analysis, "snode_args_kwargs", lambda _: ((), {})),
+        mock.patch("torch.distributed._time_estimator", _never),
+    ):
+        scheduler.estimate_nccl_collective_runtime_nccl_estimator(SimpleNamespace(node=kernel))

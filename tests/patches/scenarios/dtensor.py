@@ -1,0 +1,182 @@
+import functools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch._dynamo.utils import counters
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.experimental import local_map
+from torch.distributed.tensor.experimental._attention import context_parallel_unshard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.testing import assert_close
+
+from tests.support.compiling import Recorder, calls, one_graph_after
+from tests.support.models import check_reference_step, reference_models
+from tests.support.world import placed
+
+SEQUENCES = [(3, 20, 4), (3, 21, 4)]
+
+
+def real_ranks(size):
+    def mark(scenario):
+        scenario.num_ranks = size
+        return scenario
+
+    return mark
+
+
+def _one_graph(world, function, placement, shapes=SEQUENCES, backend="aot_eager"):
+    compiled = torch.compile(function, backend=backend, dynamic=True, fullgraph=True)
+    for step, shape in enumerate(shapes):
+        x = placed(world, world.data(*shape), placement).requires_grad_()
+        with one_graph_after(step):
+            compiled(x)
+
+
+def _redistribute(source, target, world):
+    _one_graph(world, lambda x: x.redistribute(placements=[target]) * 2, source)
+
+
+gather = functools.partial(_redistribute, Shard(1), Replicate())
+reduce_scatter = functools.partial(_redistribute, Partial(), Shard(1))
+all_to_all = functools.partial(_redistribute, Shard(1), Shard(0))
+take_shard = functools.partial(_redistribute, Replicate(), Shard(1))
+
+
+def shard_size(world):
+    _one_graph(world, lambda x: x[None].expand(2, *x.shape) * 2, Shard(1))
+
+
+def local_gradient(world):
+    _one_graph(world, lambda x: x.to_local().sin(), Shard(1))
+
+
+def growing_batch(world):
+    weight = world.distribute(world.data(4, 6), Shard(1))
+    _one_graph(world, lambda x: x @ weight, Replicate(), [(2, 4), (9, 4)])
+
+
+growing_batch.fake_ranks = 8
+
+
+def _replicated(function, world):
+    weight, recorder = world.distribute(world.data(4, 4), Replicate()), Recorder()
+    _one_graph(world, lambda x: function(x, weight), Shard(1), backend=recorder)
+    assert not calls(recorder.forward[0], "all_gather")
+
+
+replicated_linear = functools.partial(_replicated, F.linear)
+replicated_matmul = functools.partial(_replicated, torch.matmul)
+
+
+@real_ranks(4)
+def flattened_mesh(world):
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner"))
+    mesh._flatten()
+    # Each rank's check of its own rows would leave its peers waiting.
+    x = distribute_tensor(torch.arange(10.0), mesh, [Shard(0), Shard(0)], src_data_rank=None)
+    assert_close(x.full_tensor(), torch.arange(10.0))
+
+
+@real_ranks(2)
+def uneven_loss(world):
+    x, y = world.data(5, 3).requires_grad_(), world.data(5, 3, seed=1)
+    ours = [world.distribute(each.detach(), Shard(0)).requires_grad_() for each in (x, y)]
+    gradient = torch.autograd.grad(F.mse_loss(*ours).full_tensor(), ours[0])[0].full_tensor()
+    assert_close(gradient, torch.autograd.grad(F.mse_loss(x, y), x)[0])
+
+
+def write_to_gathered_view(world):
+    x = world.distribute(world.data(5, 4), Shard(0))
+    with pytest.raises(RuntimeError, match="had to gather.*clone"):
+        x.view(2, 10).add_(1)
+
+
+def handled_ops(world):
+    assert world.distribute(world.data(3, 1), Shard(1)).argmax(1).shape == (3,)
+
+
+def stale_length(world):
+    """The last rank holds 3 rows of both."""
+    compiled = torch.compile(lambda x: torch.arange(x.size(0)), backend="aot_eager")
+    assert [len(compiled(world.distribute(world.data(n, 3), Shard(0)))) for n in (6, 7)] == [6, 7]
+
+
+def shard_as_input(world):
+    compiled = torch.compile(lambda x: x.sin(), backend="aot_eager")
+    for step, length in enumerate((6, 7, 10)):
+        with one_graph_after(step == 2):
+            compiled(world.distribute(world.data(length, 4), Shard(0)))
+
+
+def cached_mesh(world):
+    def is_hit(mesh):
+        torch.compiler.reset()
+        before = counters["aot_autograd"]["autograd_cache_hit"]
+        with mesh:
+            total = torch.compile(lambda x: DTensor.from_local(x, None, [Partial()]).full_tensor())
+            total(world.data(4))
+        return counters["aot_autograd"]["autograd_cache_hit"] > before
+
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("a", "b"))
+    assert [is_hit(mesh[name]) for name in "aab"] == [False, True, False]
+
+
+cached_mesh.fake_ranks = 4
+
+
+@real_ranks(2)
+def local_map_length(world):
+    sin = local_map(torch.sin, [Shard(0)], ([Shard(0)],))
+    assert sin(world.distribute(world.data(5), Shard(0))).shape == (5,)
+
+
+def unshard(world):
+    """The fake group moves nothing, so the exchange of lengths is all that shows."""
+    with torch.profiler.profile() as profile:
+        context_parallel_unshard(world.mesh, [world.data(2, 4)], [1])
+    assert any("lengths" in event.name for event in profile.events())
+
+
+@real_ranks(2)
+def size_equals_a_symbol(world):
+    sharded, unsharded = reference_models(world)
+    compiled = torch.compile(sharded, backend="aot_eager", dynamic=True, fullgraph=True)
+    check_reference_step(world, compiled, unsharded, 1, 101)
+
+
+def size_from_its_formula(world):
+    _one_graph(world, lambda x: x.transpose(0, 2).contiguous().unsqueeze(1).sum(0), Shard(1))
+
+
+def stray_lookup(world):
+    style, recorder = RowwiseParallel(input_layouts=Replicate()), Recorder()
+    table, ids = parallelize_module(nn.Embedding(24, 4), world.mesh, style), torch.arange(12)[None]
+    torch._dynamo.mark_dynamic(ids, 1)
+    with torch.no_grad():
+        torch.compile(table, fullgraph=True, backend=recorder)(ids)
+    assert len(calls(recorder.forward[0], "aten.embedding.default")) == 1
+
+
+def output_strides(world):
+    x = world.distribute(world.data(2, 6, 4), Shard(1))
+    torch._dynamo.maybe_mark_dynamic(x, 1)
+    assert torch.compile(lambda x: x.sin(), backend="aot_eager")(x).stride() == (24, 4, 1)
+
+
+def default_plan(world):
+    linear = parallelize_module(
+        nn.Linear(4, 4), world.mesh, ColwiseParallel(output_layouts=Shard(0))
+    )
+    assert linear(world.data(7, 4)).shape == (7, 4)
+
+
+def plain_mask(world):
+    assert (world.distribute(world.data(7), Shard(0)) * torch.arange(7)).shape == (7,)
+
+
+@real_ranks(2)
+def guessed_shape(world):
+    assert DTensor.from_local(world.shard(world.data(7), 0), world.mesh, [Shard(0)]).shape == (7,)

@@ -1,0 +1,106 @@
+"""Each patch is needed on just the versions that the table names, and documented."""
+
+import contextlib
+import os
+import re
+import tempfile
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+import fused_gather
+from fused_gather import _patches
+from fused_gather._torch.patch import SwapCode, Wrap
+from tests.patches.scenarios import compiler, dtensor
+from tests.support import world as worlds
+from tests.support.programs import ROOT
+from tests.support.world import World, on_ranks
+
+pytestmark = pytest.mark.core
+
+
+def scenario_of(patch):
+    return getattr(compiler, patch.test, None) or getattr(dtensor, patch.test)
+
+
+def patches_for(num_ranks):
+    return pytest.mark.parametrize(
+        "index",
+        [
+            pytest.param(index, id=patch.test)
+            for index, patch in enumerate(_patches.PATCHES)
+            if getattr(scenario_of(patch), "num_ranks", None) == num_ranks
+        ],
+    )
+
+
+def run(world, patch, left_out=None):
+    with (
+        mock.patch.object(_patches, "PATCHES", [p for p in _patches.PATCHES if p is not left_out]),
+        tempfile.TemporaryDirectory() as cache,
+        mock.patch.dict(os.environ, world.environment, TORCHINDUCTOR_CACHE_DIR=cache),
+    ):
+        try:
+            if patch.feature not in _patches.FOR_COMPILER:
+                fused_gather.enable(**{patch.feature: True} if patch.feature != "enable" else {})
+            scenario_of(patch)(world)
+        finally:
+            fused_gather.disable()
+            torch.compiler.reset()
+
+
+def check(world, index):
+    patch = _patches.PATCHES[index]
+    run(world, patch)
+    if patch.is_needed:
+        with pytest.raises((Exception, pytest.fail.Exception)):
+            run(world, patch, left_out=patch)
+
+
+@contextlib.contextmanager
+def last_fake_rank(num_ranks):
+    dist.init_process_group("fake", store=FakeStore(), rank=num_ranks - 1, world_size=num_ranks)
+    try:
+        yield World(num_ranks, "staged")
+    finally:
+        worlds._mesh.cache_clear()
+        dist.destroy_process_group()
+
+
+@patches_for(None)
+def test_it_fails_without_the_patch(index):
+    with last_fake_rank(getattr(scenario_of(_patches.PATCHES[index]), "fake_ranks", 2)) as world:
+        check(world, index)
+
+
+@patches_for(2)
+@on_ranks(2, paths=("staged",))
+def test_two_ranks_fail_without_the_patch(world, index):
+    check(world, index)
+
+
+@patches_for(4)
+@on_ranks(4, paths=("staged",))
+def test_four_ranks_fail_without_the_patch(world, index):
+    check(world, index)
+
+
+def test_how_many_there_are():
+    """On the newest torch. Older ones have faults of their own."""
+    wraps = [p for p in _patches.PATCHES if isinstance(p.change, Wrap) and p.before is None]
+    assert sum(patch.feature in _patches.FOR_COMPILER for patch in wraps) <= 7
+    assert sum(patch.feature != "exchange_sizes" for patch in wraps) <= 24
+    assert sum(isinstance(patch.change, SwapCode) for patch in wraps) <= 2
+
+
+def test_the_manual_lists_each():
+    def versions(patch):
+        return "All" if patch.before is None else "Before {}.{}".format(*patch.before)
+
+    rows = re.findall(
+        r"^\| `(\S+)` \| (\w[^|]*) \| `(\w+)` \|", (ROOT / "docs/patches.md").read_text(), re.M
+    )
+    assert rows == [(p.change.name, versions(p), p.test) for p in _patches.PATCHES]

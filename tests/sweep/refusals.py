@@ -1,0 +1,2 @@
+def is_known(name, why):
+    return False
