@@ -1,6 +1,8 @@
 """What users store: exported programs, and results."""
 
 import io
+import re
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -13,13 +15,23 @@ from tests.support.errors import assert_says, error_of
 from tests.support.world import on_ranks
 
 SAVED = Path(__file__).parent / "saved"
+# The ops that no program in saved/ holds.
+PINNED_SCHEMAS = [
+    # Only eager calls reach these.
+    "_all_gather_into(Tensor shard, int dim, SymInt size, SymInt[] sizes, str grad, "
+    "Tensor(a!) out, bool async_op, str group_name) -> Tensor(a!)",
+    "_reduce_scatter_into(Tensor tensor, int dim, SymInt rows, SymInt[] sizes, str op, "
+    "Tensor(a!) out, bool async_op, str group_name) -> Tensor(a!)",
+    # Only Inductor's code holds this, and so an AOTInductor package for a GPU.
+    "_check_shard(SymInt[] shape, int dim, SymInt size, Device device, str group_name) -> Tensor",
+]
 
 
 @pytest.mark.core
 @pytest.mark.parametrize("kind", ["plain", "lowered-direct", "lowered-staged"])
 @on_ranks(2, paths=("direct", "staged"))
 def test_programs_of_format_1(world, kind):
-    """saved/save.py has their source."""
+    """saved/format_1.py has their source."""
     module = torch.export.load(SAVED / "format-1" / f"{kind}-{world.rank}.pt2").module()
     ragged = world.data(7, 3)
     for size in (9, 12):
@@ -29,6 +41,43 @@ def test_programs_of_format_1(world, kind):
             *((x * 2).split([1, 3], 2)[world.rank], ragged, ragged),
         )
         assert_close(module(x, ragged.split([2, 5])[world.rank]), expected)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("kind", ["plain", "lowered"])
+@pytest.mark.parametrize("saved_on", ["direct", "staged"])
+@on_ranks(2, paths=("direct", "staged"))
+def test_programs_of_format_2(world, kind, saved_on):
+    """saved/format_2.py has their source."""
+    module = torch.export.load(SAVED / "format-2" / f"{kind}-{saved_on}-{world.rank}.pt2").module()
+    ragged, up, down = world.data(7, 3), world.data(4, 6), world.data(6, 4, seed=1)
+    routed, counts = [([0, 2, 3, 4], [1, 3]), ([1, 5, 6], [1, 2])][world.rank]
+    # Torch's lowering tied rank 1's program to odd lengths, when it traced the program's guards.
+    for size in (9, 12 if kind == "plain" else 13):
+        x = world.data(2, size, 4)
+        expected = (
+            *(x, world.shard(x * 3, 1), (x * 1.5).split([1, 3], 2)[world.rank], ragged),
+            *(world.shard(x, 2), ragged[routed], torch.tensor([2, 5]), torch.tensor(counts)),
+            *(x @ up, world.shard(x @ up @ down * 2, 1)) * 2,
+        )
+        assert_close(module(x, ragged.split([2, 5])[world.rank], up, down), expected)
+
+
+@pytest.mark.core
+def test_every_op_is_in_a_saved_program_or_pinned():
+    held = set()
+    for path in SAVED.glob("format-*/*.pt2"):
+        with zipfile.ZipFile(path) as archive:
+            content = b"".join(map(archive.read, archive.namelist())).decode("latin-1")
+        assert not re.search(r"\w\.py\b", content), f"{path} names a source file"
+        held |= set(re.findall(r'"torch\.ops\.fused_gather\.([\w.]+)"', content))
+    others = [
+        str(schema).removeprefix("fused_gather::")
+        for schema in torch._C._jit_get_all_schemas()
+        if schema.name.startswith("fused_gather::")
+        and f"{schema.name.partition('::')[2]}.{schema.overload_name or 'default'}" not in held
+    ]
+    assert sorted(others) == sorted(PINNED_SCHEMAS)
 
 
 @on_ranks(2)
