@@ -82,14 +82,18 @@ at::Tensor gather_unpad(
   return run<Form::kPlain>(AllGather{shard, dim, size}, /*async_op=*/false, group_name);
 }
 
-// A strided `out` is filled from a temporary, and so cannot be left to a wait.
+// An `out` that is not dense is filled from a temporary, and so cannot be left to a wait.
 template <Call T>
 const at::Tensor& run_into(const T& call, bool async_op, std::string_view group_name) {
   const at::Tensor& out = *call.out;
   out.unsafeGetTensorImpl()->bump_version();
-  const bool is_dense = out.layout() == at::kStrided && out.is_contiguous();
-  const at::Tensor result = run<Form::kPlain>(call, async_op && is_dense, group_name);
-  return is_dense ? out : out.copy_(result);
+  const at::Tensor result = run<Form::kPlain>(call, async_op && is_dense(out), group_name);
+  return is_dense(out) ? out : out.copy_(result);
+}
+
+// What torch does to the input of any other op: see define_into().
+at::Tensor resolved(const at::Tensor& input) {
+  return input.is_conj() || input.is_neg() || input._is_zerotensor() ? input.clone() : input;
 }
 
 at::Tensor all_gather_into(
@@ -101,7 +105,7 @@ at::Tensor all_gather_into(
     const at::Tensor& out,
     bool async_op,
     std::string_view group_name) {
-  return run_into(AllGather{shard, dim, size, sizes, grad, &out}, async_op, group_name);
+  return run_into(AllGather{resolved(shard), dim, size, sizes, grad, &out}, async_op, group_name);
 }
 
 at::Tensor reduce_scatter_into(
@@ -113,7 +117,8 @@ at::Tensor reduce_scatter_into(
     const at::Tensor& out,
     bool async_op,
     std::string_view group_name) {
-  return run_into(ReduceScatter{tensor, dim, rows, sizes, op, &out}, async_op, group_name);
+  return run_into(
+      ReduceScatter{resolved(tensor), dim, rows, sizes, op, &out}, async_op, group_name);
 }
 
 // These two are the `started` overloads under the names that older saved programs use.
@@ -151,6 +156,20 @@ void define_collective(
   define(library, name + ".started", arguments + ", str group_name", started);
 }
 
+// For a lazy view as `out`, torch would pass a temporary and copy that back on return: before an
+// asynchronous call has filled it, and past our checks. So these ops get such views as they are.
+template <typename Kernel>
+void define_into(
+    torch::Library& library, const char* name, const std::string& arguments, Kernel kernel) {
+  define(
+      library, name, arguments + ", Tensor(a!) out, bool async_op, str group_name", kernel,
+      kCommunicates);
+  using Key = c10::DispatchKey;
+  for (const Key key : {Key::Conjugate, Key::Negative, Key::ZeroTensor}) {
+    library.impl(name, torch::dispatch(key, torch::CppFunction::makeFallthrough()));
+  }
+}
+
 } // namespace
 
 TORCH_LIBRARY(fused_gather, m) {
@@ -177,16 +196,12 @@ TORCH_LIBRARY(fused_gather, m) {
       m, "_all_to_all_lengths",
       "Tensor tensor, int gather_dim, int scatter_dim, SymInt[] send_sizes", all_to_all_lengths,
       all_to_all_lengths);
-  define(
-      m, "_all_gather_into",
-      "Tensor shard, int dim, SymInt size, SymInt[] sizes, str grad, Tensor(a!) out, "
-      "bool async_op, str group_name",
-      all_gather_into, kCommunicates);
-  define(
-      m, "_reduce_scatter_into",
-      "Tensor tensor, int dim, SymInt rows, SymInt[] sizes, str op, Tensor(a!) out, "
-      "bool async_op, str group_name",
-      reduce_scatter_into, kCommunicates);
+  define_into(
+      m, "_all_gather_into", "Tensor shard, int dim, SymInt size, SymInt[] sizes, str grad",
+      all_gather_into);
+  define_into(
+      m, "_reduce_scatter_into", "Tensor tensor, int dim, SymInt rows, SymInt[] sizes, str op",
+      reduce_scatter_into);
   define(
       m, "_all_gather_flat", "Tensor shard, int dim, SymInt size, SymInt[] sizes, str group_name",
       all_gather_flat);

@@ -44,6 +44,8 @@ Output checked_output(
   }
   check_tensor(*out);
   TORCH_CHECK_VALUE(
+      !out->_is_zerotensor(), "out is a zero tensor, which has no memory; pass its clone()");
+  TORCH_CHECK_VALUE(
       out->sizes() == at::IntArrayRef(shape) && out->dtype() == input.dtype() &&
           out->device() == input.device(),
       "out is ", dtype_name(*out), out->sizes(), " on ", out->device(), ", but the result is ",
@@ -61,7 +63,7 @@ Output checked_output(
       " bytes from its own; pass separate memory, or let the shard be exactly this rank's rows of "
       "the whole, from row ",
       first_row, " along dim ", dim);
-  return {std::move(shape), out->is_contiguous() ? out : nullptr};
+  return {std::move(shape), is_dense(*out) ? out : nullptr};
 }
 
 } // namespace fused_gather

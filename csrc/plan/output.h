@@ -5,6 +5,12 @@
 
 namespace fused_gather {
 
+// Whether a tensor's memory is its values, in order. A conjugate or negative view's is not.
+inline bool is_dense(const at::Tensor& tensor) {
+  return tensor.layout() == at::kStrided && tensor.is_contiguous() && !tensor.is_conj() &&
+         !tensor.is_neg();
+}
+
 struct Output {
   at::DimVector shape;
   // The caller's buffer, if a transport can write to it as to a new tensor.

@@ -25,17 +25,22 @@ def is_transformed(*tensors: Tensor) -> bool:
 
 
 def wrap(pending: Tensor) -> Tensor:
-    _wait_before_pickling()
+    _add_missing_waits()
     return names.wrap_or_wait(pending)
 
 
 @functools.cache
-def _wait_before_pickling() -> None:
-    """Torch pickles the wrapped memory as it is, and ours is filled only by the wait."""
+def _add_missing_waits() -> None:
+    """Torch's wrapper pickles memory that only the wait fills, and loses a lazy view's sign."""
 
     def reduce(tensor: Any) -> Any:
         tensor.trigger_wait()
         return tensor.__reduce_ex__(2)
 
+    def view(cls: type, op: Any, types: Any, args: Any, kwargs: Any) -> Tensor:
+        return op(args[0].trigger_wait())
+
     names.require(names.AsyncCollectiveTensor)
     copyreg.pickle(names.AsyncCollectiveTensor, reduce)
+    for name in ("aten::_conj", "aten::_neg_view"):
+        torch.library.register_torch_dispatch(name, names.AsyncCollectiveTensor, view)

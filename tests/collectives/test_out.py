@@ -8,7 +8,15 @@ import torch
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.testing import assert_close
 
-from fused_gather import gather_ragged, gather_unpad, reduce_scatter_ragged, reduce_scatter_unpad
+from fused_gather import (
+    all_to_all_ragged,
+    all_to_all_unpad,
+    gather_ragged,
+    gather_unpad,
+    reduce_scatter_ragged,
+    reduce_scatter_unpad,
+    take_shard,
+)
 from tests.support.compiling import one_graph_after
 from tests.support.errors import assert_group_works, assert_says, common_error, error_of, tell_peers
 from tests.support.transports import allocated_bytes
@@ -41,6 +49,75 @@ def test_every_layout(world):
             if out is not None:
                 assert async_op or result is out
                 assert_close(out, expected, rtol=0, atol=0)
+
+
+def zero_tensor(like):
+    return torch._efficientzerotensor(like.shape, dtype=like.dtype, device=like.device)
+
+
+def calls_on(world, full):
+    """Each function, its arguments for a `full` of [8, 3] that all ranks hold, and its result."""
+    sizes, values = [3, 5], full.clone()
+    shard, piece = world.shard(full, 0), full.split(sizes)[world.rank]
+    return [
+        (gather_unpad, (shard, 0, 8), values),
+        (gather_ragged, (piece, 0), values),
+        (reduce_scatter_unpad, (full, 0), world.shard(values * 2, 0)),
+        (reduce_scatter_ragged, (full, 0, sizes), (values * 2).split(sizes)[world.rank]),
+        (all_to_all_unpad, (shard, 0, 8, 1), world.shard(values, 1)),
+        (all_to_all_ragged, (piece, 0, 1, [1, 2]), values.split([1, 2], 1)[world.rank]),
+    ]
+
+
+@pytest.mark.core
+@on_ranks(2)
+def test_lazy_views_as_out_and_as_input(world):
+    data, views = (
+        world.data(8, 3, dtype=torch.complex64),
+        [torch.clone, torch.conj, torch._neg_view],
+    )
+    for of_input, async_op in itertools.product([*views, zero_tensor], (False, True)):
+        full = of_input(data)
+        assert_same_bytes(take_shard(full, 0), world.shard(full.clone(), 0))
+        for function, arguments, expected in calls_on(world, full):
+            assert_close(function(*arguments, async_op=async_op) * 1, expected, rtol=0, atol=0)
+            for of_out in [] if "all_to_all" in function.__name__ else views:
+                out = of_out(expected.new_full(expected.shape, 99))
+                result = function(*arguments, out=out, async_op=async_op)
+                assert async_op or result is out
+                assert_close((result * 1, out), (expected, expected), rtol=0, atol=0)
+
+
+@on_ranks(2)
+def test_a_lazy_view_in_place_and_compiled(world):
+    def function(flat):
+        own = world.shard(flat, 0)
+        reduce_scatter_unpad(flat, 0, out=own)
+        gather_unpad(own, 0, 7, out=flat)
+
+    data = world.data(7, dtype=torch.complex64)
+    for run in (function, torch.compile(function, backend="aot_eager", fullgraph=True)):
+        flat = data.clone()
+        run(flat.conj())
+        assert_close(flat, data * 2, rtol=0, atol=0)
+
+
+@pytest.mark.core
+@on_ranks(2)
+def test_lazy_views_of_an_async_result(world):
+    full = world.data(8, 3, dtype=torch.complex64)
+    views = [
+        *(torch.conj, torch._neg_view, torch.adjoint, lambda x: x.conj().imag),
+        *(lambda x: x.T.conj()[1:], lambda x: torch.view_as_complex(torch.view_as_real(x)).conj()),
+    ]
+    for view, mode in itertools.product(views, (torch.enable_grad, torch.inference_mode)):
+        with mode():
+            for function, arguments, expected in calls_on(world, full):
+                assert_close(view(function(*arguments, async_op=True)) * 1, view(expected))
+
+    shard = world.shard(full, 0).clone().requires_grad_()
+    gather_unpad(shard, 0, 8, async_op=True).conj().backward(full)
+    assert_close(shard.grad, world.shard(full.conj() * 2, 0))
 
 
 @on_ranks(2)
@@ -76,6 +153,8 @@ def test_a_wrong_buffer_on_one_rank(world):
         (shard, good[:7], "out is float32[7, 4]", "the result is float32[8, 4]"),
         (shard, good.double(), "float64"),
         (shard, good[:1].expand(8, 4), "strides [0, 1]"),
+        (shard, torch._neg_view(good[:1].expand(8, 4)), "strides [0, 1]"),
+        (shard, zero_tensor(good), "out is a zero tensor", "clone()"),
         (good[1:5], good, "overlaps the input", "from row 4"),
     ]:
         mine, out = (mine, out) if world.rank else (shard, good)
