@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from fused_gather import _groups
 from fused_gather._chunk import shard_extent
-from fused_gather._torch import names
+from fused_gather._torch import names, short_shards
 
 _INT64_MAX = 2**63 - 1
 
@@ -112,8 +112,8 @@ def as_sizes(name: str, sizes: Sequence[int]) -> list[int]:
 def total(sizes: list[int]) -> int:
     if not torch.compiler.is_compiling() or all([names.has_static_value(size) for size in sizes]):
         return sum(sizes)
-    # A chain of additions takes quadratic time to trace.
-    return torch.sym_sum(sizes)
+    # A chain of additions takes quadratic time to trace, but torch cannot save a sym_sum.
+    return sum(sizes) if short_shards.is_exporting() else torch.sym_sum(sizes)
 
 
 def received_sizes(lengths: Tensor, own_length: int, group_name: str) -> list[int]:
