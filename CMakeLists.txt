@@ -10,32 +10,58 @@ set(TORCH_CUDA_ARCH_LIST "" CACHE STRING "As in torch; empty for sm_80 and newer
 option(FUSED_GATHER_CUDA "Build the CUDA kernel" OFF)
 option(FUSED_GATHER_WERROR "Treat warnings as errors" OFF)
 
+set(sources "${CMAKE_SOURCE_DIR}/csrc")
+set(headers "${TORCH_DIR}/include" ${PYTHON_INCLUDE_DIRS})
+# ccache hashes paths. Through links in the build folder, they are the same for every copy of the
+# sources and of torch.
+if(CMAKE_CXX_COMPILER_LAUNCHER MATCHES "(^|/)ccache$")
+  file(CREATE_LINK "${sources}" "${CMAKE_BINARY_DIR}/csrc" SYMBOLIC)
+  set(sources "${CMAKE_BINARY_DIR}/csrc")
+  set(links "")
+  foreach(folder IN LISTS headers)
+    list(LENGTH links index)
+    file(CREATE_LINK "${folder}" "${CMAKE_BINARY_DIR}/include${index}" SYMBOLIC)
+    list(APPEND links "${CMAKE_BINARY_DIR}/include${index}")
+  endforeach()
+  set(headers ${links})
+  list(PREPEND CMAKE_CXX_COMPILER_LAUNCHER env "CCACHE_BASEDIR=${CMAKE_BINARY_DIR}")
+  set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
+endif()
+
+# Parsing torch's headers is slow, so these are compiled as one. CMake's own unity build would name
+# them by their absolute paths.
+set(unity
+  ops/collectives.cpp
+  ops/local.cpp
+  plan/agreement.cpp
+  plan/all_gather.cpp
+  plan/all_to_all.cpp
+  plan/arguments.cpp
+  plan/output.cpp
+  plan/reduce_scatter.cpp
+  plan/staging.cpp
+  row_copy/leaves.cpp
+  row_copy/row_copy.cpp
+  transport/direct/channel.cpp
+  transport/direct/connection.cpp
+  transport/direct/direct.cpp
+  transport/direct/segment.cpp
+  transport/group.cpp
+  transport/group_state.cpp
+  transport/route.cpp
+  transport/settings.cpp
+  transport/staged/buffers.cpp
+  transport/staged/pending.cpp
+  transport/staged/staged.cpp
+  transport/staged/uneven.cpp)
+list(TRANSFORM unity REPLACE ".+" "#include \"\\0\"\n")
+file(WRITE "${CMAKE_BINARY_DIR}/unity.cpp" ${unity})
+
 add_library(_C MODULE
-  csrc/ops/collectives.cpp
-  csrc/ops/local.cpp
-  csrc/ops/module.cpp
-  csrc/plan/agreement.cpp
-  csrc/plan/all_gather.cpp
-  csrc/plan/all_to_all.cpp
-  csrc/plan/arguments.cpp
-  csrc/plan/output.cpp
-  csrc/plan/reduce_scatter.cpp
-  csrc/plan/staging.cpp
-  csrc/row_copy/leaves.cpp
-  csrc/row_copy/reduce.cpp
-  csrc/row_copy/row_copy.cpp
-  csrc/transport/direct/channel.cpp
-  csrc/transport/direct/connection.cpp
-  csrc/transport/direct/direct.cpp
-  csrc/transport/direct/segment.cpp
-  csrc/transport/group.cpp
-  csrc/transport/group_state.cpp
-  csrc/transport/route.cpp
-  csrc/transport/settings.cpp
-  csrc/transport/staged/buffers.cpp
-  csrc/transport/staged/pending.cpp
-  csrc/transport/staged/staged.cpp
-  csrc/transport/staged/uneven.cpp)
+  "${CMAKE_BINARY_DIR}/unity.cpp"
+  "${sources}/ops/module.cpp"
+  "${sources}/row_copy/launch.cpp"
+  "${sources}/row_copy/reduce.cpp")
 set_target_properties(_C PROPERTIES
   PREFIX ""
   CXX_STANDARD 20
@@ -44,15 +70,10 @@ set_target_properties(_C PROPERTIES
   CXX_SCAN_FOR_MODULES OFF
   COMPILE_WARNING_AS_ERROR ${FUSED_GATHER_WERROR}
   # torch's libraries are loaded first, wherever they are.
-  SKIP_BUILD_RPATH ON
-  # Parsing torch's headers takes most of the build, so do it as seldom as possible.
-  UNITY_BUILD ON
-  UNITY_BUILD_BATCH_SIZE 0)
-set_source_files_properties(csrc/ops/module.cpp csrc/row_copy/reduce.cpp
-  PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+  SKIP_BUILD_RPATH ON)
 
-target_include_directories(_C PRIVATE csrc)
-target_include_directories(_C SYSTEM PRIVATE "${TORCH_DIR}/include" ${PYTHON_INCLUDE_DIRS})
+target_include_directories(_C PRIVATE "${sources}")
+target_include_directories(_C SYSTEM PRIVATE ${headers})
 target_compile_definitions(_C PRIVATE _GLIBCXX_USE_CXX11_ABI=${TORCH_CXX11_ABI})
 target_compile_options(_C PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra>)
 target_link_directories(_C PRIVATE "${TORCH_DIR}/lib")
@@ -109,15 +130,17 @@ if(FUSED_GATHER_CUDA)
   endforeach()
   list(JOIN architectures " " architectures)
 
-  target_sources(_C PRIVATE csrc/row_copy/kernel.cu)
-  set_source_files_properties(csrc/row_copy/kernel.cu PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+  target_sources(_C PRIVATE "${sources}/row_copy/kernel.cu")
   set_target_properties(_C PROPERTIES
     CUDA_STANDARD 17 CUDA_ARCHITECTURES OFF CUDA_VISIBILITY_PRESET hidden)
   target_compile_options(_C PRIVATE
     $<$<COMPILE_LANGUAGE:CUDA>:${cuda_flags} --threads=0 -Xcompiler=-Wall,-Wextra>)
-  target_compile_definitions(_C PRIVATE
-    FUSED_GATHER_CUDA FUSED_GATHER_CUDA_ARCHITECTURES="${architectures}")
-  target_include_directories(_C SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  # For this file alone, so that the others compile the same with any nvcc or none.
+  list(TRANSFORM CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES PREPEND -isystem
+    OUTPUT_VARIABLE cuda_headers)
+  set_source_files_properties("${sources}/row_copy/launch.cpp" PROPERTIES
+    COMPILE_DEFINITIONS FUSED_GATHER_CUDA_ARCHITECTURES="${architectures}"
+    COMPILE_OPTIONS "${cuda_headers}")
   target_link_libraries(_C PRIVATE c10_cuda)
   # The CUDA runtime is linked statically; keep its symbols apart from those of torch's copy.
   target_link_options(_C PRIVATE "LINKER:--exclude-libs,ALL")

@@ -4,8 +4,8 @@
 
 #include "ops/autograd.h"
 #include "plan/staging.h"
+#include "row_copy/launch.h"
 #include "row_copy/leaves.h"
-#include "row_copy/row_copy.h"
 #include "transport/direct/connection.h"
 #include "transport/gil.h"
 #include "transport/group_state.h"
@@ -136,11 +136,7 @@ PYBIND11_MODULE(_C, m) {
   m.def("pretend_kernel_is_missing_on_cpu", [](bool on) {
     kernel_status().pretend_missing_on_cpu = on;
   });
-#ifdef FUSED_GATHER_CUDA
-  m.attr("cuda_architectures") = FUSED_GATHER_CUDA_ARCHITECTURES;
-#else
-  m.attr("cuda_architectures") = "";
-#endif
+  m.attr("cuda_architectures") = cuda_architectures();
 }
 
 } // namespace fused_gather

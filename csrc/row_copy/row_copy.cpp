@@ -8,11 +8,7 @@
 #include <atomic>
 #include <cstring>
 
-#ifdef FUSED_GATHER_CUDA
-#include <c10/cuda/CUDAGuard.h>
-
-#include "row_copy/kernel.h"
-#endif
+#include "row_copy/launch.h"
 
 namespace fused_gather {
 namespace {
@@ -86,42 +82,6 @@ void warn_of_missing_kernel(const std::string& why) {
   }
 }
 
-// False if there is no kernel for this GPU or this layout.
-bool launch_kernel(
-    [[maybe_unused]] Direction direction,
-    [[maybe_unused]] const Layout& layout,
-    [[maybe_unused]] Slots slots,
-    [[maybe_unused]] const at::Tensor& source,
-    [[maybe_unused]] const at::Tensor& destination) {
-#ifdef FUSED_GATHER_CUDA
-  if (!kernel::takes(layout)) {
-    warn_of_missing_kernel(
-        c10::str(
-            "a ragged split over ", layout.num_ranks,
-            " ranks needs nvcc 12.1 or newer; install that"));
-    return false;
-  }
-  const c10::cuda::CUDAGuard guard(source.device());
-  const cudaError_t status = kernel::launch(
-      direction, layout, slots, bytes_of(source), mutable_bytes_of(destination),
-      kernel_status().forced_kind, c10::cuda::getCurrentCUDAStream());
-  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorUnsupportedPtxVersion) {
-    warn_of_missing_kernel(
-        c10::str(
-            "it was built for " FUSED_GATHER_CUDA_ARCHITECTURES ", not for ", source.device(),
-            "; set TORCH_CUDA_ARCH_LIST to that GPU's architecture"));
-    return false;
-  }
-  TORCH_CHECK(
-      status == cudaSuccess, "fused_gather could not launch its kernel on ", source.device(), ": ",
-      cudaGetErrorString(status));
-  return true;
-#else
-  warn_of_missing_kernel(kernel_status().why_missing);
-  return false;
-#endif
-}
-
 // Faulting in fresh memory 4 KiB at a time costs more than copying into it.
 void advise_huge_pages(const at::Tensor& tensor) {
   constexpr int64_t kHugePageBytes = 2 << 20;
@@ -150,7 +110,10 @@ void copy_rows(
     return;
   }
   if (source.is_cuda()) {
-    if (!launch_kernel(direction, layout, slots, source, destination)) {
+    if (const auto why_not = launch_kernel(
+            direction, layout, slots, bytes_of(source), mutable_bytes_of(destination),
+            source.device())) {
+      warn_of_missing_kernel(*why_not);
       copy_with_torch(direction, layout, slots, source, destination);
     }
   } else if (kernel_status().pretend_missing_on_cpu) {
@@ -161,11 +124,6 @@ void copy_rows(
       copy_on_cpu(map, bytes_of(source), mutable_bytes_of(destination));
     });
   }
-}
-
-KernelStatus& kernel_status() {
-  static KernelStatus status;
-  return status;
 }
 
 at::Tensor allocate(at::IntArrayRef shape, const at::TensorOptions& options) {

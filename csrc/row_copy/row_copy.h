@@ -28,16 +28,6 @@ void copy_rows(
     const at::Tensor& source,
     const at::Tensor& destination);
 
-struct KernelStatus {
-  // Why this build has no CUDA kernel, and the remedy. The loader knows.
-  std::string why_missing;
-  // Lets tests take a GPU's path without a kernel on CPU tensors.
-  bool pretend_missing_on_cpu = false;
-  // Lets the benchmark time one kernel::Kind wherever it can serve.
-  std::optional<int> forced_kind;
-};
-KernelStatus& kernel_status();
-
 // An uninitialised tensor that is about to be written in full.
 at::Tensor allocate(at::IntArrayRef shape, const at::TensorOptions& options);
 
