@@ -22,6 +22,16 @@ Slots checked_slots(const Layout& layout, const at::Tensor& like, int64_t slot_n
   return Slots::equal(slot_numel * item_bytes);
 }
 
+// Before torch's all-gather, in a graph that may have been made for another backend.
+void check_gather(const Group& group, at::DeviceType device) {
+  TORCH_CHECK_VALUE(
+      !group.misreads_coalesced_gather(device),
+      "this graph holds torch's all-gather, which gloo cannot run on ", device,
+      " tensors; give group '", group.name,
+      "' the backend nccl, or lower the program again with this group");
+  compare_settings(group, device);
+}
+
 at::Tensor take_shard(
     const at::Tensor& tensor,
     int64_t dim,
@@ -46,7 +56,7 @@ at::Tensor pad_shard(
     std::string_view group_name) {
   const Group group(group_name);
   checked_slots(AllGather{shard, dim, size}.plan(group.member).layout, shard, slot_numel);
-  compare_settings(group, shard.device().type());
+  check_gather(group, shard.device().type());
   const at::Tensor slot = allocate({slot_numel}, shard.options());
   staged::fill_slot(staged::flatten_as(slot, at::kByte), shard);
   return slot;
@@ -62,7 +72,7 @@ at::Tensor check_shard_shape(
   const Group group(group_name);
   const at::Tensor like = at::empty({}).expand(shape);
   AllGather{like, dim, size}.plan(group.member);
-  compare_settings(group, device.type());
+  check_gather(group, device.type());
   return at::empty({0}, device); // Inductor schedules an op by its result's device
 }
 

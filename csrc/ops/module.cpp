@@ -104,12 +104,22 @@ PYBIND11_MODULE(_C, m) {
         }));
   m.def(
       "is_plain_collective",
-      torch::wrap_pybind_function([](at::Device device, at::ScalarType dtype) {
-        return is_plain_collective(device.type(), dtype);
-      }));
+      torch::wrap_pybind_function([](at::Device device, at::ScalarType dtype,
+                                     std::optional<std::string> name, std::string_view op,
+                                     bool is_ragged, bool is_packaged) {
+        const std::optional<Group> group(name);
+        return is_plain_collective(
+            {device.type(), dtype, op, is_ragged, is_packaged}, group ? &*group : nullptr);
+      }),
+      py::arg("device"), py::arg("dtype"), py::arg("group_name") = py::none(),
+      py::arg("op") = "sum", py::arg("is_ragged") = false, py::arg("is_packaged") = false);
+  m.def("check_rows", blocking([](int64_t rows, int64_t size, std::string_view name) {
+          const Member member = Group(name).member;
+          check_expected_rows(rows, make_layout({size}, 1, 0, {}, member.num_ranks), member.rank);
+        }));
 
   m.def("may_reduce_on_arrival", [](at::Device device, std::string_view op) {
-    return may_reduce_on_arrival(device.type(), op == "sum");
+    return device.is_cpu() && op != "sum";
   });
   m.def("serves_only_gpus", blocking([](std::string_view name) {
           const Group group(name);
@@ -118,6 +128,7 @@ PYBIND11_MODULE(_C, m) {
   m.def("pack_leaves", blocking(pack_leaves));
   m.def("unpack_leaves", blocking(unpack_leaves));
 
+  m.attr("slot_align_bytes") = kSlotAlignBytes;
   py::class_<TracedStaging>(m, "Staging", py::module_local())
       .def(
           py::init(
@@ -126,6 +137,7 @@ PYBIND11_MODULE(_C, m) {
                 return trace_staging(shape, dim, item_bytes, num_ranks);
               })))
       .def_readonly("slot_numel", &TracedStaging::slot_numel)
+      .def_readonly("slot_rows", &TracedStaging::slot_rows)
       .def_readonly("is_unpadded", &TracedStaging::is_unpadded)
       .def_readonly("gathers_in_place", &TracedStaging::gathers_in_place);
 

@@ -74,18 +74,19 @@ TracedStaging trace_staging(
     const Layout layout = make_layout(*shape, item_bytes, dim, {}, num_ranks);
     const Slots slots = Slots::equal(layout);
     return {
-        slots.stride_bytes / item_bytes,
+        slots.stride_bytes / item_bytes, layout.shard_rows(0),
         layout.rows % num_ranks == 0 && slots.total_bytes(layout) == layout.full_bytes(),
         gathers_in_place(layout, slots)};
   }
   const c10::SymInt& size = full_shape[dim];
   const c10::SymInt outer = product(full_shape.slice(0, dim));
   const c10::SymInt inner = product(full_shape.slice(dim + 1));
-  const c10::SymInt shard_numel = outer * ((size + (num_ranks - 1)) / num_ranks) * inner;
+  const c10::SymInt rows = (size + (num_ranks - 1)) / num_ranks;
+  const c10::SymInt shard_numel = outer * rows * inner;
   const int64_t unit = kSlotAlignBytes / item_bytes;
   const bool is_aligned = is_multiple(shard_numel, unit);
   return {
-      is_aligned ? shard_numel : (shard_numel + (unit - 1)) / unit * unit,
+      is_aligned ? shard_numel : (shard_numel + (unit - 1)) / unit * unit, rows,
       is_aligned && !size.is_symbolic() && is_multiple(size, num_ranks),
       is_aligned && TORCH_STATICALLY_KNOWN_TRUE(outer.sym_eq(1)) &&
           !wastes_too_much(shard_numel * (num_ranks * item_bytes), size * inner * item_bytes)};

@@ -13,12 +13,6 @@ namespace fused_gather {
 // The dtype in which a gather travels: its own where every backend takes that, and else bytes.
 c10::ScalarType wire_dtype(c10::ScalarType dtype);
 
-// gloo overflows in an average of float16 and drops NaN from a maximum. So for any op but a sum it
-// only moves the terms, and a graph cannot hold torch's reduce-scatter.
-inline bool may_reduce_on_arrival(c10::DeviceType device, bool is_sum) {
-  return device == c10::kCPU && !is_sum;
-}
-
 // Equal slots and one collective, unless a ragged split is cheaper with one for each rank.
 Slots choose_slots(const Layout& layout, c10::Device device);
 
@@ -31,6 +25,8 @@ bool gathers_in_place(const Layout& layout, Slots slots);
 // The same answers for torch.chunk's split of a shape that may be symbolic. They add no guard.
 struct TracedStaging {
   c10::SymInt slot_numel;
+  // The rows of each line that a slot has room for.
+  c10::SymInt slot_rows;
   // No slot has padding, so these are the bytes that stock torch sends.
   bool is_unpadded;
   bool gathers_in_place;

@@ -109,10 +109,13 @@ Work Group::all_gather(const at::Tensor& output, const at::Tensor& input, bool a
   std::vector<at::Tensor> outputs{output}, inputs{input};
   c10d::AllgatherOptions options;
   options.asyncOp = async;
+  const auto plain = [&] { return call_plain_all_gather(*group_, outputs[0], inputs[0], options); };
+  if (misreads_coalesced_gather(input.device().type())) {
+    return plain();
+  }
   return coalesced_or_plain(
       state_->lacks_coalesced_gather,
-      [&] { return call_all_gather(*group_, outputs, inputs, options); },
-      [&] { return call_plain_all_gather(*group_, outputs[0], inputs[0], options); });
+      [&] { return call_all_gather(*group_, outputs, inputs, options); }, plain);
 }
 
 Work Group::reduce_scatter(

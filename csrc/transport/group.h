@@ -42,6 +42,11 @@ class Group {
   bool is_fake(at::DeviceType device) const {
     return backend_name(device) == "fake";
   }
+  // gloo's coalesced all-gather, which torch's functional one calls, takes any tensor for host
+  // memory. Its other collectives copy a GPU's tensors through the host.
+  bool misreads_coalesced_gather(at::DeviceType device) const {
+    return device != at::kCPU && backend_name(device) == "gloo";
+  }
   // Where a few numbers that the host needs should travel: `otherwise` only without a CPU backend.
   at::Device device_for_numbers(at::Device otherwise) const {
     return backend(at::kCPU) ? at::kCPU : otherwise;

@@ -27,9 +27,19 @@ class Transport {
 // call is a collective.
 std::unique_ptr<Transport> route(const Group& group, at::Device device);
 
-// Whether the settings alone show that a call of this dtype, split by torch.chunk, is one plain
-// collective of the group's. A compiled graph may then hold torch's own.
-bool is_plain_collective(at::DeviceType device, at::ScalarType dtype);
+// What a tracer knows of a gather, or of a reduce-scatter.
+struct TracedCall {
+  at::DeviceType device;
+  at::ScalarType dtype;
+  std::string_view op = "sum";
+  bool is_ragged = false;
+  // Whether the graph is for AOTInductor.
+  bool is_packaged = false;
+};
+
+// Whether the call is sure to be one plain collective of the group's, over equal slots, so that a
+// graph may hold torch's own. Without a group, whether that is so of any group.
+bool is_plain_collective(const TracedCall& call, const Group* group);
 
 // Compares the ranks' settings as route() and the staged transport would, for a graph that holds
 // torch's own collective and so reaches neither.

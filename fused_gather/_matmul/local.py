@@ -1,13 +1,16 @@
 """Matmuls between the two orders of a tensor's rows.
 
-A user's order is [outer, rows, inner, width]. Rows-first order is [rows, inner, outer, width]. Two
-of these are ops because a compiler would add the very copies that they avoid.
+A user's order is [outer, rows, inner, width]. Rows-first order is [rows, inner, outer, width].
+Three of these are ops because a compiler would add the very copies that they avoid.
 """
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+
+from fused_gather import _groups
+from fused_gather._native import native
 
 # With fewer rows in each of its matrices, a bmm loses more by reading the weight again for each
 # than it costs to reorder the narrow side.
@@ -45,11 +48,10 @@ def _(whole: Tensor, weight: Tensor) -> Tensor:
     return whole.new_empty(*users_order(whole).shape[:-1], weight.size(1))
 
 
-@torch.library.custom_op("fused_gather::_matmul_to_rows_first", mutates_args=())
-def to_rows_first(tensors: list[Tensor], weights: list[Tensor], padded_size: int) -> Tensor:
+def _sum_products(tensors: list[Tensor], weights: list[Tensor], padded_size: int) -> Tensor:
     """The sum of the products, followed by rows of zeros."""
     (outer, size, inner, _), width = tensors[0].shape, weights[0].size(1)
-    result = tensors[0].new_empty(padded_size, inner, outer, width)
+    result = _empty_sum(tensors, weights, padded_size)
     result[size:].zero_()
     valid = result[:size]
     for index, (tensor, weight) in enumerate(zip(tensors, weights, strict=True)):
@@ -62,10 +64,33 @@ def to_rows_first(tensors: list[Tensor], weights: list[Tensor], padded_size: int
     return result
 
 
-@to_rows_first.register_fake
-def _(tensors: list[Tensor], weights: list[Tensor], padded_size: int) -> Tensor:
+def _empty_sum(tensors: list[Tensor], weights: list[Tensor], padded_size: int) -> Tensor:
     outer, _, inner, _ = tensors[0].shape
     return tensors[0].new_empty(padded_size, inner, outer, weights[0].size(1))
+
+
+to_rows_first = torch.library.custom_op(
+    "fused_gather::_matmul_to_rows_first", _sum_products, mutates_args=()
+)
+to_rows_first.register_fake(_empty_sum)
+
+
+def slot_rows(size: int, num_ranks: int) -> int:
+    return native.Staging([size], 0, 1, num_ranks).slot_rows
+
+
+@torch.library.custom_op("fused_gather::_matmul_to_slots", mutates_args=())
+def to_slots(tensors: list[Tensor], weights: list[Tensor], rows: int, group_name: str) -> Tensor:
+    """The sum in equal slots. Their reduce-scatter cannot tell if `rows` are this rank's."""
+    size, n = tensors[0].size(1), _groups.size_of(group_name)
+    native.check_rows(rows, size, group_name)
+    return _sum_products(tensors, weights, n * slot_rows(size, n))
+
+
+@to_slots.register_fake
+def _(tensors: list[Tensor], weights: list[Tensor], rows: int, group_name: str) -> Tensor:
+    n = _groups.size_of(group_name)
+    return _empty_sum(tensors, weights, n * slot_rows(tensors[0].size(1), n))
 
 
 def contract(whole: Tensor, others: Sequence[Tensor]) -> list[Tensor]:

@@ -9,8 +9,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from fused_gather import _groups
-from fused_gather._chunk import chunk_rows, shard_extent
+from fused_gather._chunk import shard_extent
 from fused_gather._matmul import local, plain
+from fused_gather._native import native
+from fused_gather._ops import graph
 from fused_gather._torch import symmetric_memory
 
 # A pipeline runs one matmul for each rank, and barriers between them. An estimate.
@@ -22,8 +24,8 @@ def _applies(tensor: Tensor, size: int, name: str) -> bool:
     num_ranks = _groups.size_of(name)
     return (
         num_ranks > 1
-        and outer * chunk_rows(size, num_ranks) * inner >= FEWEST_ROWS_OF_A_RANK
-        and plain.sends_equal_slots(tensor.device, tensor.dtype)
+        and outer * local.slot_rows(size, num_ranks) * inner >= FEWEST_ROWS_OF_A_RANK
+        and graph.is_plain_collective(tensor.device, tensor.dtype, name)
         and symmetric_memory.connects(name, tensor.device)
     )
 
@@ -42,7 +44,7 @@ def gather_matmul(shard: Tensor, size: int, weights: list[Tensor], group_name: s
     is_valid = shard.size(1) == shard_extent(size, num_ranks, rank)[0]
     if not (is_valid and _applies(shard, size, group_name)):
         return plain.gather_matmul(shard, size, weights, group_name)
-    slot = _padded_rows_first(shard, chunk_rows(size, num_ranks))
+    slot = _padded_rows_first(shard, local.slot_rows(size, num_ranks))
     whole, products = torch.ops.symm_mem.fused_all_gather_matmul(slot, weights, 0, group_name)
     return [whole[:size], *(_in_users_order(product, size) for product in products)]
 
@@ -61,10 +63,11 @@ def matmul_reduce_scatter(
     size, num_ranks = tensors[0].size(1), _groups.size_of(group_name)
     if not _applies(tensors[0], size, group_name):
         return plain.matmul_reduce_scatter(tensors, weights, rows, op, group_name)
+    native.check_rows(rows, size, group_name)
     tensor, weight = tensors[0], weights[0]
     if len(tensors) > 1:
         tensor, weight = torch.cat(tensors, -1), torch.cat(weights)
-    padded = _padded_rows_first(tensor, chunk_rows(size, num_ranks) * num_ranks)
+    padded = _padded_rows_first(tensor, local.slot_rows(size, num_ranks) * num_ranks)
     slot = torch.ops.symm_mem.fused_matmul_reduce_scatter(padded, weight, op, 0, group_name)
     return _in_users_order(slot, rows)
 

@@ -12,11 +12,15 @@ from fused_gather._ops.row import Call
 from fused_gather._torch import compiler, names, passes
 
 
+@torch.compiler.assume_constant_result
+def is_plain_collective(device: torch.device, dtype: torch.dtype, name: str, *more: Any) -> bool:
+    """Whether a call is sure to be one collective of the group's: see csrc/transport/route.cpp."""
+    return native.is_plain_collective(device, dtype, name, *more)
+
+
 def can_use_torch(call: Call) -> bool:
-    # Torch's own wait for gloo can deadlock there: see csrc/transport/gil.h.
-    if call.input.is_cpu and compiler.is_packaging():
-        return False
-    return not call.sizes and native.is_plain_collective(call.input.device, call.input.dtype)
+    more = getattr(call, "op", "sum"), bool(call.sizes), compiler.is_packaging()
+    return is_plain_collective(call.input.device, call.input.dtype, call.group_name, *more)
 
 
 def start_and_wait(call: Call, op: Any, tensor: Tensor, *arguments: Any) -> Tensor:

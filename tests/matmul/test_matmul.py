@@ -1,4 +1,6 @@
 import contextlib
+import functools
+import itertools
 import os
 from unittest import mock
 
@@ -12,6 +14,7 @@ from fused_gather._matmul import pipelined
 from fused_gather._torch import symmetric_memory
 from tests.support.compiling import one_graph_after
 from tests.support.errors import assert_group_works, assert_says, common_error, error_of, tell_peers
+from tests.support.programs import peers_program
 from tests.support.transports import copied_numels, profiled_names
 from tests.support.world import on_ranks
 
@@ -92,6 +95,21 @@ def test_results_can_be_changed_in_place(world):
 
 
 @on_ranks(2)
+def test_lazy_views_and_zero_tensors(world):
+    x, weight = (world.data(*shape, dtype=torch.complex128) for shape in [(2, 7, 4), (4, 3)])
+
+    def zeros(like):
+        return torch._efficientzerotensor(like.shape, dtype=like.dtype, device=like.device)
+
+    for view, overlap in itertools.product((torch.conj, torch._neg_view, zeros), (False, True)):
+        for a, b in [(view(x), weight), (x, view(weight))]:
+            expected = a.clone() @ b.clone()
+            assert_close(gather_matmul(world.shard(a, 1), 1, 7, [b], overlap=overlap), [expected])
+            reduced = matmul_reduce_scatter(a, b, 1, overlap=overlap)
+            assert_close(reduced, world.shard(expected * 2, 1))
+
+
+@on_ranks(2)
 def test_autocast(world):
     (x, gate, up, down), mine = operands(world, (2, 7, 8), 1, 6, torch.float32)
     with torch.autocast(world.device, torch.bfloat16):
@@ -156,6 +174,35 @@ def torchs_fallbacks():
         fallback = symm_mem._fused_matmul_reduce_scatter_fallback
         library.impl("fused_matmul_reduce_scatter", fallback, "CPU")
         yield
+
+
+def check_peers_programs(world, batch, lowered, **options):
+    x, weight = world.data(batch, 7, 4), world.data(4, 8)
+    rows = [3, 4][world.rank]
+    reduce = functools.partial(matmul_reduce_scatter, dim=1, **options)
+    message = error_of(peers_program(reduce, x, weight, lowered=lowered), x, weight)
+    assert_says(message, f"rank {world.rank} expects {rows} rows", "on the rank that runs it")
+
+    def gather(shard, weight):
+        return gather_matmul(shard, 1, 7, [weight], **options)
+
+    peers = peers_program(gather, world.shard(x, 1).clone(), weight, lowered=lowered)
+    assert_says(
+        error_of(peers, x[:, :rows].clone(), weight), f"{world.rank} of 2 holds {rows} rows"
+    )
+    assert_group_works(world)
+
+
+@pytest.mark.parametrize("lowered", [False, True])
+@on_ranks(2)
+def test_a_program_from_another_rank_is_refused(world, lowered):
+    for overlap in (False, True):
+        check_peers_programs(world, 2, overlap=overlap, lowered=lowered)
+    if world.path == "staged":
+        with torchs_fallbacks():
+            check_peers_programs(
+                world, pipelined.FEWEST_ROWS_OF_A_RANK, overlap=True, lowered=lowered
+            )
 
 
 def count_pipelines(world, *arguments, **options):

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 import fused_gather
 from tests.support.errors import assert_says, error_of
+from tests.support.programs import peers_program, saved_program
 from tests.support.world import on_ranks
 
 SAVED = Path(__file__).parent / "saved"
@@ -24,6 +25,8 @@ PINNED_SCHEMAS = [
     "Tensor(a!) out, bool async_op, str group_name) -> Tensor(a!)",
     # Only Inductor's code holds this, and so an AOTInductor package for a GPU.
     "_check_shard(SymInt[] shape, int dim, SymInt size, Device device, str group_name) -> Tensor",
+    # Newer than the last format.
+    "_matmul_to_slots(Tensor[] tensors, Tensor[] weights, SymInt rows, str group_name) -> Tensor",
 ]
 
 
@@ -82,16 +85,23 @@ def test_every_op_is_in_a_saved_program_or_pinned():
 
 @on_ranks(2)
 def test_a_program_from_another_rank_is_refused(world):
-    class Module(torch.nn.Module):
-        def forward(self, x):
-            return fused_gather.reduce_scatter_unpad(x, 0)
-
-    x, saved = world.data(7, 4), io.BytesIO()
-    torch.export.save(torch.export.export(Module(), (x,)).run_decompositions(), saved)
-    everyone = [None, None]
-    torch.distributed.all_gather_object(everyone, saved.getvalue())
-    peers = torch.export.load(io.BytesIO(everyone[1 - world.rank])).module()
+    x = world.data(7, 4)
+    peers = peers_program(lambda x: fused_gather.reduce_scatter_unpad(x, 0), x, lowered=True)
     assert_says(error_of(peers, x), "rank 1 expects 4 rows" if world.rank else "expects 3 rows")
+
+
+@pytest.mark.parametrize("lowered", [False, True])
+@on_ranks(2, paths=("staged", "cuda"))
+def test_a_program_that_exchanges_sizes_can_be_saved(world, lowered):
+    def function(piece):
+        return fused_gather.gather_ragged(piece, 0), fused_gather.all_to_all_ragged(
+            piece, 0, 1, [1, 2]
+        )
+
+    full = world.data(7, 3)
+    piece = full.split([2, 5])[world.rank].clone()
+    module = torch.export.load(io.BytesIO(saved_program(function, piece, lowered=lowered))).module()
+    assert_close(module(piece), (full, full.split([1, 2], 1)[world.rank]))
 
 
 @pytest.mark.core

@@ -1,10 +1,14 @@
 """Runs other programs."""
 
+import io
 import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+
+import torch
+import torch.distributed as dist
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -18,6 +22,23 @@ def output_of(*command, **options):
     done = subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def saved_program(function, *inputs, lowered):
+    class Module(torch.nn.Module):
+        def forward(self, *inputs):
+            return function(*inputs)
+
+    program, saved = torch.export.export(Module(), inputs), io.BytesIO()
+    torch.export.save(program.run_decompositions() if lowered else program, saved)
+    return saved.getvalue()
+
+
+def peers_program(function, *inputs, lowered):
+    """What the next rank exported."""
+    everyone = [None] * dist.get_world_size()
+    dist.all_gather_object(everyone, saved_program(function, *inputs, lowered=lowered))
+    return torch.export.load(io.BytesIO(everyone[(dist.get_rank() + 1) % len(everyone)])).module()
 
 
 def commit_a_copy(folder):

@@ -11,6 +11,8 @@ from torch.testing import assert_close
 from torch.testing._internal.distributed import multi_threaded_pg
 
 import fused_gather
+from fused_gather._ops import graph
+from tests.support.errors import assert_says, error_of
 from tests.support.ranks import Ranks
 from tests.support.world import on_ranks, random_tensor
 
@@ -59,3 +61,37 @@ def test_an_eager_and_a_compiled_rank_make_the_same_call(world):
     for size, dtype in [(7, torch.float32), (8, torch.float32), (7, torch.int64)]:
         full = world.data(2, size, 4, dtype=dtype)
         assert_close(run(world.shard(full, 1), size), (full, world.shard(full, 1) * 2))
+
+
+@on_ranks(2, paths=("staged",))
+def test_no_graph_gives_gloo_torchs_gather_of_a_gpu_tensor(world):
+    """The decisions alone, which need no GPU."""
+    cpu, cuda = torch.device("cpu"), torch.device("cuda")
+    assert graph.is_plain_collective(cpu, torch.float32, world.name)
+    assert not graph.is_plain_collective(cuda, torch.float32, world.name)
+    message = error_of(torch.ops.fused_gather._check_shard, [4, 3], 0, 8, cuda, world.name)
+    assert_says(message, "gloo cannot run on cuda tensors", "nccl")
+
+
+@pytest.mark.parametrize("backend", ["gloo", "cuda:gloo"])
+@on_ranks(2, paths=("cuda",))
+def test_gpu_tensors_on_gloo(world, backend):
+    name = dist.new_group(backend=backend).group_name
+
+    def function(shard, term):
+        return (
+            fused_gather.gather_unpad(shard, 1, term.size(1), name),
+            fused_gather.gather_ragged(shard, 1, None, name),
+            fused_gather.all_to_all_unpad(shard, 1, term.size(1), 2, name),
+            fused_gather.reduce_scatter_unpad(term, 1, name),
+            fused_gather.reduce_scatter_unpad(term, 1, name, op="max"),
+        )
+
+    compiled = torch.compile(function, backend="aot_eager", fullgraph=True, dynamic=False)
+    for size in (7, 8):
+        full, other = world.data(2, size, 4), world.data(2, size, 4, seed=1)
+        other[0] = torch.nan
+        reduced = world.shard(full + other, 1), world.shard(torch.maximum(full, other), 1)
+        for run in (function, compiled, (function, compiled)[world.rank]):
+            results = run(world.shard(full, 1), (full, other)[world.rank])
+            assert_close(results, (full, full, world.shard(full, 2), *reduced), equal_nan=True)

@@ -58,7 +58,8 @@ std::vector<int64_t> piece_bytes(const Layout& layout) {
   return counts;
 }
 
-// Brings every rank's term here, and reduces them as the direct transport does.
+// gloo overflows in an average of float16 and drops NaN from a maximum. So this brings every rank's
+// term here, and reduces them as the direct transport does.
 at::Tensor reduce_on_arrival(
     const Group& group, const at::Tensor& input, const ReduceScatter::Plan& plan, bool async) {
   const Layout& layout = plan.layout;
@@ -71,18 +72,23 @@ at::Tensor reduce_on_arrival(
   return finish_with_copy(
       input, plan.output, received, {work}, async,
       [bytes, num_ranks = layout.num_ranks, reduction = plan.reduction](auto& from, auto& to) {
+        const at::Tensor on_host = from.cpu();
+        const at::Tensor total =
+            to.is_cpu() ? to : allocate(to.sizes(), to.options().device(at::kCPU));
         std::vector<const std::byte*> terms(num_ranks);
         for (int rank = 0; rank < num_ranks; ++rank) {
-          terms[rank] = bytes_of(from) + rank * bytes;
+          terms[rank] = bytes_of(on_host) + rank * bytes;
         }
-        reduce(reduction, to.scalar_type(), terms, mutable_bytes_of(to), bytes);
+        reduce(reduction, to.scalar_type(), terms, mutable_bytes_of(total), bytes);
+        if (!to.is_cpu()) {
+          to.copy_(total);
+        }
       });
 }
 
 at::Tensor execute(
     const Group& group, const at::Tensor& input, const ReduceScatter::Plan& plan, bool async) {
-  if (may_reduce_on_arrival(input.device().type(), plan.reduction == Reduction::kSum) &&
-      group.backend_name(at::kCPU) == "gloo") {
+  if (plan.reduction != Reduction::kSum && group.backend_name(input.device().type()) == "gloo") {
     return reduce_on_arrival(group, input, plan, async);
   }
   using Op = c10d::ReduceOp;
