@@ -1,5 +1,6 @@
 """Results of asynchronous calls, which wait on first use."""
 
+import contextlib
 import copyreg
 import functools
 from typing import Any
@@ -43,4 +44,5 @@ def _add_missing_waits() -> None:
     names.require(names.AsyncCollectiveTensor)
     copyreg.pickle(names.AsyncCollectiveTensor, reduce)
     for name in ("aten::_conj", "aten::_neg_view"):
-        torch.library.register_torch_dispatch(name, names.AsyncCollectiveTensor, view)
+        with contextlib.suppress(RuntimeError):  # another thread came first
+            torch.library.register_torch_dispatch(name, names.AsyncCollectiveTensor, view)
