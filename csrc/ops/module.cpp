@@ -107,9 +107,7 @@ PYBIND11_MODULE(_C, m) {
       torch::wrap_pybind_function([](at::Device device, at::ScalarType dtype,
                                      std::optional<std::string> name, std::string_view op,
                                      bool is_ragged, bool is_packaged) {
-        const std::optional<Group> group(name);
-        return is_plain_collective(
-            {device.type(), dtype, op, is_ragged, is_packaged}, group ? &*group : nullptr);
+        return is_plain_collective({device.type(), dtype, op, is_ragged, is_packaged}, name);
       }),
       py::arg("device"), py::arg("dtype"), py::arg("group_name") = py::none(),
       py::arg("op") = "sum", py::arg("is_ragged") = false, py::arg("is_packaged") = false);

@@ -29,17 +29,16 @@ std::unique_ptr<Transport> route(const Group& group, at::Device device) {
   return staged::make_transport(group);
 }
 
-bool is_plain_collective(const TracedCall& call, const Group* group) {
+bool is_plain_collective(const TracedCall& call, std::optional<std::string_view> group_name) {
   const bool is_staged = !tries_direct(call.device) && transport_setting() != "direct";
   const bool sends_equal_slots = !call.is_ragged && !check_setting() && call.dtype != at::kByte &&
                                  wire_dtype(call.dtype) == call.dtype;
   // A CPU graph may come to run on gloo, whatever it was traced with. There only a sum is left to
   // the backend, and in a package torch's own wait can deadlock: see gil.h.
-  const bool suits_backend = call.device == at::kCPU
-                                 ? call.op == "sum" && !call.is_packaged
-                                 : (call.op == "sum" || call.op == "avg") &&
-                                       !(group && group->misreads_coalesced_gather(call.device));
-  return is_staged && sends_equal_slots && suits_backend;
+  const bool suits_device = call.device == at::kCPU ? call.op == "sum" && !call.is_packaged
+                                                    : call.op == "sum" || call.op == "avg";
+  return is_staged && sends_equal_slots && suits_device &&
+         !(group_name && Group(*group_name).misreads_coalesced_gather(call.device));
 }
 
 void compare_settings(const Group& group, at::DeviceType device) {

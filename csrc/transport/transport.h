@@ -38,8 +38,8 @@ struct TracedCall {
 };
 
 // Whether the call is sure to be one plain collective of the group's, over equal slots, so that a
-// graph may hold torch's own. Without a group, whether that is so of any group.
-bool is_plain_collective(const TracedCall& call, const Group* group);
+// graph may hold torch's own. The group need exist only if the answer depends on it.
+bool is_plain_collective(const TracedCall& call, std::optional<std::string_view> group_name);
 
 // Compares the ranks' settings as route() and the staged transport would, for a graph that holds
 // torch's own collective and so reaches neither.
