@@ -1,6 +1,7 @@
 """Turns every way of naming a group into its name, in code that Dynamo can trace."""
 
 import functools
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -57,6 +58,12 @@ def _name_of_mesh_dim(mesh: DeviceMesh, mesh_dim: int | str) -> str:
 def place_in(name: str) -> tuple[int, int]:
     """This rank's index in the group, and the group's size."""
     return native.member_of(name)
+
+
+@torch.compiler.assume_constant_result
+def is_plain_collective(device: torch.device, dtype: torch.dtype, name: str, *more: Any) -> bool:
+    """Whether a call is sure to be one collective of the group's: see csrc/transport/route.cpp."""
+    return native.is_plain_collective(device, dtype, name, *more)
 
 
 def size_of(name: str) -> int:

@@ -4,8 +4,8 @@
 
 #include "ops/autograd.h"
 #include "plan/staging.h"
+#include "row_copy/launch.h"
 #include "row_copy/leaves.h"
-#include "row_copy/row_copy.h"
 #include "transport/direct/connection.h"
 #include "transport/gil.h"
 #include "transport/group_state.h"
@@ -104,13 +104,18 @@ PYBIND11_MODULE(_C, m) {
         }));
   m.def(
       "is_plain_collective",
-      torch::wrap_pybind_function([](at::Device device, at::ScalarType dtype) {
-        return is_plain_collective(device.type(), dtype);
-      }));
+      torch::wrap_pybind_function([](at::Device device, at::ScalarType dtype,
+                                     std::optional<std::string> name, std::string_view op,
+                                     bool is_ragged, bool is_packaged) {
+        return is_plain_collective({device.type(), dtype, op, is_ragged, is_packaged}, name);
+      }),
+      py::arg("device"), py::arg("dtype"), py::arg("group_name") = py::none(),
+      py::arg("op") = "sum", py::arg("is_ragged") = false, py::arg("is_packaged") = false);
+  m.def("check_rows", blocking([](int64_t rows, int64_t size, std::string_view name) {
+          const Member member = Group(name).member;
+          check_expected_rows(rows, make_layout({size}, 1, 0, {}, member.num_ranks), member.rank);
+        }));
 
-  m.def("may_reduce_on_arrival", [](at::Device device, std::string_view op) {
-    return may_reduce_on_arrival(device.type(), op == "sum");
-  });
   m.def("serves_only_gpus", blocking([](std::string_view name) {
           const Group group(name);
           return group.backend(at::kCUDA) && !group.backend(at::kCPU);
@@ -118,6 +123,7 @@ PYBIND11_MODULE(_C, m) {
   m.def("pack_leaves", blocking(pack_leaves));
   m.def("unpack_leaves", blocking(unpack_leaves));
 
+  m.attr("slot_align_bytes") = kSlotAlignBytes;
   py::class_<TracedStaging>(m, "Staging", py::module_local())
       .def(
           py::init(
@@ -126,6 +132,7 @@ PYBIND11_MODULE(_C, m) {
                 return trace_staging(shape, dim, item_bytes, num_ranks);
               })))
       .def_readonly("slot_numel", &TracedStaging::slot_numel)
+      .def_readonly("slot_rows", &TracedStaging::slot_rows)
       .def_readonly("is_unpadded", &TracedStaging::is_unpadded)
       .def_readonly("gathers_in_place", &TracedStaging::gathers_in_place);
 
@@ -136,11 +143,7 @@ PYBIND11_MODULE(_C, m) {
   m.def("pretend_kernel_is_missing_on_cpu", [](bool on) {
     kernel_status().pretend_missing_on_cpu = on;
   });
-#ifdef FUSED_GATHER_CUDA
-  m.attr("cuda_architectures") = FUSED_GATHER_CUDA_ARCHITECTURES;
-#else
-  m.attr("cuda_architectures") = "";
-#endif
+  m.attr("cuda_architectures") = cuda_architectures();
 }
 
 } // namespace fused_gather

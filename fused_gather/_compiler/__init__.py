@@ -2,8 +2,6 @@
 
 from collections.abc import Callable
 
-import torch
-
 from fused_gather import _groups
 from fused_gather._compiler import cache_key, lowering, slot_fusion
 from fused_gather._native import native
@@ -45,6 +43,6 @@ def _prepare(call: Call) -> None:
     if call.row.started is None:
         return
     cache_key.include_group(call.group_name, num_ranks)
-    device = call.input.device
-    if native.is_plain_collective(device, call.input.dtype) and not torch.compiler.is_exporting():
-        native.compare_settings(call.group_name, device)
+    device, name = call.input.device, call.group_name
+    if _groups.is_plain_collective(device, call.input.dtype, name) and not compiler.is_exporting():
+        native.compare_settings(name, device)

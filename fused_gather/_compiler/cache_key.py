@@ -7,9 +7,10 @@ import functools
 import hashlib
 
 from fused_gather._native import build, native
+from fused_gather._torch import names
 
 _MARK = "\nfused_gather "
-_group_sizes: dict[str, int] = {}
+_groups: dict[str, tuple[int, str]] = {}
 
 
 @functools.cache
@@ -19,13 +20,13 @@ def code_digest() -> str:
 
 
 def include_group(group_name: str, num_ranks: int) -> None:
-    """The same name can be a group of another size in the next run."""
-    _group_sizes[group_name] = num_ranks
+    """The same name can be a group of another size or backend in the next run."""
+    _groups[group_name] = num_ranks, names.resolve_process_group(group_name).name()
 
 
 def add_to_tag(tag: str) -> str:
     settings = native.transport_setting(), native.check_setting()
-    return f"{tag}{_MARK}{code_digest()} {settings} {sorted(_group_sizes.items())}"
+    return f"{tag}{_MARK}{code_digest()} {settings} {sorted(_groups.items())}"
 
 
 def remove_from_tag(tag: str) -> str:

@@ -52,22 +52,14 @@ def _lower(call: Call) -> Tensor:
     row = call.row
     for name in row.dims:
         check_dim(call.input, getattr(call, name))
-    if row.started is ops._all_gather.started and _can_use_torch(call):
-        return _gather(call)
-    if row.started is ops._reduce_scatter.started and _can_use_torch(call):
-        is_on_arrival = native.may_reduce_on_arrival(call.input.device, call.op)
-        if not (is_on_arrival or row.why_not_linear(call)):
-            return _reduce_scatter(call)
+    around_torchs = _AROUND_TORCHS.get(row.started)
+    details = getattr(call, "op", "sum"), bool(getattr(call, "sizes", ())), compiler.is_packaging()
+    where = call.input.device, call.input.dtype, call.group_name
+    if around_torchs and _groups.is_plain_collective(*where, *details):
+        return around_torchs(call)
     arguments = [getattr(call, name) for name in names.argument_names(row.started)[1:]]
     flat = _start_and_wait(call, call.input, row.started, arguments)
     return _prefix(flat, row.fake(call).shape)
-
-
-def _can_use_torch(call: Call) -> bool:
-    # Torch's own wait for gloo can deadlock there: see csrc/transport/gil.h.
-    if call.input.is_cpu and compiler.is_packaging():
-        return False
-    return not call.sizes and native.is_plain_collective(call.input.device, call.input.dtype)
 
 
 def _gather(call: Call) -> Tensor:
@@ -100,6 +92,9 @@ def _reduce_scatter(call: Call) -> Tensor:
 
     slots = ops._pack_shards.default(tensor, dim, call.rows, staging.slot_numel, call.group_name)
     return _prefix(_run_torchs(call, slots), shape_with(tensor.shape, dim, call.rows))
+
+
+_AROUND_TORCHS = {ops._all_gather.started: _gather, ops._reduce_scatter.started: _reduce_scatter}
 
 
 def _run_torchs(call: Call, tensor: Tensor) -> Tensor:

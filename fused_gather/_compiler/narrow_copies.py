@@ -69,7 +69,7 @@ def _pays(order: SlotOrder, full: fx.Node, copied: list[fx.Node], narrow: list[f
 def _has_aligned_rows(node: fx.Node) -> bool:
     """Guards on a symbolic width."""
     row_bytes = width(node) * value(node).itemsize
-    return bool(row_bytes > 0) and bool(row_bytes % getattr(native, "slot_align_bytes", 16) == 0)
+    return bool(row_bytes > 0) and bool(row_bytes % native.slot_align_bytes == 0)
 
 
 def _matmuls_behind(node: fx.Node) -> list[fx.Node] | None:

@@ -85,7 +85,7 @@ def _expose_consumers(
     if not any(rows.beneath_views(read) is unpack for _, read, _ in products):
         return
     given, numel = rows.arguments_of(pad), order.slot_rows * columns
-    unit = getattr(native, "slot_align_bytes", 16) // value(pad).itemsize
+    unit = native.slot_align_bytes // value(pad).itemsize
     is_aligned = names.statically_known_true(numel % unit == 0)
     slot = builder.call(pad, *order.to_front()[:1], given["shard"], order.to_front()[1])
     slot_numel = numel if is_aligned else chunk_rows(numel, unit) * unit
