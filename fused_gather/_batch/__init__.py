@@ -1,17 +1,19 @@
-"""gather_batch: the ranks exchange descriptions of their batches, and then one message each."""
+"""gather_batch: joins each leaf of the ranks' batches."""
 
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
-from fused_gather import _groups
-from fused_gather._batch import descriptions, structure
-from fused_gather._batch.joining import Joined, join
+from fused_gather._batch import descriptions, gradients, structure
+from fused_gather._batch.descriptions import Leaf
+from fused_gather._batch.joining import Joined, common_structure, join
+from fused_gather._batch.peers import CPU, Peers
 from fused_gather._groups import Group
 from fused_gather._native import native
-from fused_gather._ops import ops
+from fused_gather._torch import names
 
 
 @torch.compiler.disable
@@ -37,73 +39,68 @@ def gather_batch(
         `gather_batch({"ids": ids, "loss": loss}, pad_value=-100)` has `ids` of [11, 41] and `loss`
         of [2].
     """
-    name = _groups.name_of(group)
-    rank, num_ranks = native.member_of(name)
-    own, leaves = structure.flatten(batch)
-    needs_gpu = native.serves_only_gpus(name)
-    gpu = next((x.device for x in leaves if isinstance(x, Tensor) and x.is_cuda), "cuda")
+    with names.DisableFuncTorch():
+        return _gather_batch(batch, Peers(group, dst), pad_value)
 
-    mine = descriptions.describe(own, leaves, pad_value, dst, num_ranks)
-    everyone = descriptions.exchange(mine, name, num_ranks, gpu if needs_gpu else "cpu")
-    common, joined = join(everyone, pad_value)
-    if common is None:
+
+def _gather_batch(batch: Any, peers: Peers, pad_value: Any) -> Any:
+    everyone, own = peers.agree(lambda: descriptions.read(batch, pad_value, peers))
+    if (common := common_structure([text for text, _ in everyone])) is None:
         return None
-    if batch is None:
-        leaves = [None] * len(joined)
-    present = [(leaf, each) for leaf, each in zip(leaves, joined, strict=True) if each is not None]
+    paths = structure.leaf_paths(common)
+    leaves = [Leaf()] * len(paths) if batch is None else own.leaves
+    joined = {}
+    for index, path in enumerate(paths):
+        if each := join(path, [text and some[index] for text, some in everyone], pad_value):
+            joined[index] = each
 
-    sent = [leaf for leaf, each in present if each.shapes[rank][0] > 0]
-    on_gpu = needs_gpu or any(each.is_cuda for _, each in present)
-    message = native.pack_leaves(sent, torch.device(gpu if on_gpu else "cpu"))
-    sizes = [
-        sum(math.prod(each.shapes[peer]) * each.dtype.itemsize for _, each in present)
-        for peer in range(num_ranks)
-    ]
-    messages = _deliver(message, sizes, mine.dst, rank, name)
-    if mine.dst not in (None, rank):
+    results = _move(leaves, joined, peers, pad_value)
+    tangents = _gather_tangents(leaves, joined, peers, pad_value)
+    if not peers.receives(peers.rank):
         return None
-
-    plans = [(each.dtype, each.shape, each.shapes) for _, each in present]
-    results = native.unpack_leaves(messages, plans, pad_value)
-    for index, (leaf, each) in enumerate(present):
-        if on_gpu and not each.is_cuda:
-            results[index] = results[index].cpu()
+    values: list[Any] = [None] * len(paths)
+    for (index, each), result in zip(joined.items(), results, strict=True):
         if each.requires_grad:
-            results[index] = _with_gradient(results[index], leaf, each, rank, name)
-    remaining = iter(results)
-    values = [None if each is None else next(remaining) for each in joined]
-    return (structure.decode(common) if batch is None else own).unflatten(values)
+            result = gradients.attach(result, leaves[index].primal, each, peers)
+        if each.home != "cuda":
+            result = result.cpu()
+        if each.has_tangent and _in_dual_level(result):
+            result = forward_ad.make_dual(result, tangents[index])
+        values[index] = result
+    return (structure.decode(common) if batch is None else own.structure).unflatten(values)
 
 
-def _deliver(message: Tensor, sizes: list[int], dst: int | None, rank: int, name: str) -> Tensor:
-    if dst is None:
-        return ops._all_gather.default(message, 0, sum(sizes), sizes, "sum", False, name)
-    sent = [sizes[rank] if peer == dst else 0 for peer in range(len(sizes))]
-    received = sizes if rank == dst else [0] * len(sizes)
-    total = sum(received)
-    return ops._all_to_all.default(message, 0, total, 0, total, sent, received, False, name)
+def _move(
+    leaves: list[Leaf], joined: dict[int, Joined], peers: Peers, pad_value: Any
+) -> list[Tensor]:
+    """The joined leaves, on the device that they travelled on."""
+    sent = [leaves[index].data for index, each in joined.items() if each.shapes[peers.rank][0]]
+    on_gpu = peers.needs_gpu or any(each.home == "cuda" for each in joined.values())
+    sizes = [
+        sum(math.prod(each.shapes[rank]) * each.dtype.itemsize for each in joined.values())
+        for rank in range(peers.num_ranks)
+    ]
+    messages = peers.deliver(native.pack_leaves(sent, peers.gpu if on_gpu else CPU), sizes)
+    if not peers.receives(peers.rank):
+        return []
+    plans = [(each.dtype, each.shape, each.shapes) for each in joined.values()]
+    return native.unpack_leaves(messages, plans, pad_value)
 
 
-def _with_gradient(result: Tensor, leaf: Any, joined: Joined, rank: int, name: str) -> Tensor:
-    shape = joined.shapes[rank]
-    if leaf is None or not leaf.requires_grad:
-        # This rank's loss still adds to its peers' gradients.
-        leaf = result.new_empty(0).requires_grad_()
-    return _Gathered.apply(leaf, [result], [each[0] for each in joined.shapes], shape, name)
+def _gather_tangents(
+    leaves: list[Leaf], joined: dict[int, Joined], peers: Peers, pad_value: Any
+) -> Any:
+    """They are one more batch, with zeros for padding and for a rank that has no tangent."""
+    tangents: dict[int, Tensor | None] = {}
+    for index, each in joined.items():
+        if each.has_tangent:
+            _, data, tangent, _ = leaves[index]
+            if tangent is not None:
+                tangents[index] = tangent.to(data.dtype)
+            else:
+                tangents[index] = None if data is None else torch.zeros_like(data)
+    return tangents and _gather_batch(tangents, peers, None if pad_value is None else 0)
 
 
-class _Gathered(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, leaf: Tensor, results: list[Tensor], sizes: list[int], shape: list[int], name: str
-    ) -> Tensor:
-        ctx.call = leaf.shape, sizes, shape, name
-        return results.pop()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        leaf_shape, sizes, shape, name = ctx.call
-        rows = ops._reduce_scatter.default(grad, 0, shape[0], sizes, "sum", False, name)
-        if leaf_shape.numel() == 0:
-            return rows.new_empty(leaf_shape), None, None, None, None
-        return rows[tuple(map(slice, shape))].reshape(leaf_shape), None, None, None, None
+def _in_dual_level(tensor: Tensor) -> bool:
+    return forward_ad.unpack_dual(tensor).primal is not tensor

@@ -1,13 +1,11 @@
 """From all ranks' descriptions to the result's shapes. Every rank gets the same answer or error."""
 
-import itertools
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 
-from fused_gather._batch.descriptions import Description
-from fused_gather._batch.structure import leaf_paths, outline
+from fused_gather._batch.peers import report
+from fused_gather._batch.structure import outline
 
 _DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 
@@ -17,53 +15,40 @@ class Joined(NamedTuple):
     shape: list[int]
     # Of each rank's rows.
     shapes: list[list[int]]
-    is_cuda: bool
+    home: str
     requires_grad: bool
+    all_require_grad: bool
+    has_tangent: bool
 
 
 class _Unlike(Exception):
     """Takes the remedy."""
 
 
-def join(everyone: list[Description], pad_value: Any) -> tuple[str | None, list[Joined | None]]:
-    """The batches' structure, and each leaf. None stands for what no rank has."""
-    _check_calls(everyone)
-    texts = [each.structure for each in everyone if each.structure is not None]
-    if not texts:
-        return None, []
-    if len(set(map(outline, texts))) > 1:
-        shown = (each.structure and outline(each.structure) for each in everyone)
+def common_structure(texts: list[str | None]) -> str | None:
+    """None stands for no batch."""
+    given = [text for text in texts if text is not None]
+    if len(set(map(outline, given))) > 1:
+        shown = (text and outline(text) for text in texts)
         remedy = "Pass the same containers and keys, with None for a leaf that a rank lacks."
-        raise ValueError(_report("the ranks' batches differ in structure", shown, remedy))
-
-    count = len(leaf_paths(texts[0]))
-    by_rank = ([None] * count if each.structure is None else each.leaves for each in everyone)
-    joined = []
-    for index, leaves in enumerate(zip(*by_rank, strict=True)):
-        try:
-            joined.append(_join_leaf(leaves, pad_value))
-        except _Unlike as unlike:
-            what = f"cannot join {leaf_paths(texts[0])[index]}"
-            raise ValueError(_report(what, map(_show, leaves), str(unlike))) from None
-    return texts[0], joined
+        raise report("the ranks' batches differ in structure", shown, remedy)
+    return given[0] if given else None
 
 
-def _check_calls(everyone: list[Description]) -> None:
-    for rank, each in enumerate(everyone):
-        if each.error:
-            kind, message = each.error
-            raise (TypeError if kind == "TypeError" else ValueError)(f"on rank {rank}, {message}")
-    if len({(each.pad_value, each.dst) for each in everyone}) > 1:
-        shown = (f"pad_value={each.pad_value}, dst={each.dst}" for each in everyone)
-        raise ValueError(_report("the ranks' calls differ", shown, "Pass the same on all ranks."))
+def join(name: str, leaves: list[Any], pad_value: Any) -> Joined | None:
+    """Takes each rank's description of one leaf. None stands for what no rank has."""
+    try:
+        return _join_leaf(leaves, pad_value)
+    except _Unlike as unlike:
+        raise report(f"cannot join {name}", map(_show, leaves), str(unlike)) from None
 
 
-def _join_leaf(leaves: tuple[Any, ...], pad_value: Any) -> Joined | None:
+def _join_leaf(leaves: list[Any], pad_value: Any) -> Joined | None:
     given = [leaf for leaf in leaves if leaf is not None]
     if not given:
         return None
     filled = [leaf for leaf in given if 0 not in leaf[1]]
-    dtype, first, is_cuda, _ = filled[0] if filled else max(given, key=_fullness)
+    dtype, first, home, *_ = filled[0] if filled else max(given, key=_fullness)
     widths, ndim = first[1:], len(first) or 1
     shapes, rows, requires_grad, is_padded = [], 0, False, False
     for leaf in leaves:
@@ -74,7 +59,7 @@ def _join_leaf(leaves: tuple[Any, ...], pad_value: Any) -> Joined | None:
             if not (is_like and shape[0] and (pad_value is not None or shape[1:] == widths)):
                 shapes.append([0, *first[1:]])
                 continue
-        elif not is_like or leaf[2] != is_cuda:
+        elif not is_like or leaf[2] != home:
             raise _Unlike("Pass the same dtype, number of dims and kind of device on all ranks.")
         if shape[1:] != widths:
             if pad_value is None:
@@ -85,7 +70,9 @@ def _join_leaf(leaves: tuple[Any, ...], pad_value: Any) -> Joined | None:
         requires_grad |= leaf[3]
     if is_padded and not _holds(_DTYPES[dtype], pad_value):
         raise _Unlike(f"That dtype cannot hold pad_value={pad_value}. Convert the leaf first.")
-    return Joined(_DTYPES[dtype], [rows, *widths], shapes, is_cuda, requires_grad)
+    all_do = requires_grad and all(leaf and leaf[3] for leaf in leaves)
+    has_tangent = any(leaf[4] for leaf in given)
+    return Joined(_DTYPES[dtype], [rows, *widths], shapes, home, requires_grad, all_do, has_tangent)
 
 
 def _fullness(leaf: Any) -> tuple[int, int]:
@@ -101,12 +88,4 @@ def _holds(dtype: torch.dtype, value: Any) -> bool:
 
 
 def _show(leaf: Any) -> str | None:
-    return leaf and f"{'cuda' if leaf[2] else 'cpu'} {leaf[0].removeprefix('torch.')}{leaf[1]}"
-
-
-def _report(what: str, by_rank: Iterable[str | None], remedy: str) -> str:
-    lines = []
-    for shown, run in itertools.groupby(enumerate(by_rank), lambda item: item[1]):
-        first, *others = (rank for rank, _ in run)
-        lines.append(f"  {f'ranks {first}-{others[-1]}' if others else f'rank {first}'}: {shown}")
-    return "\n".join([f"{what}:", *lines, f"{remedy} The group can still be used."])
+    return leaf and f"{leaf[2]} {leaf[0].removeprefix('torch.')}{leaf[1]}"

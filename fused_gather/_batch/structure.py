@@ -15,6 +15,9 @@ from typing import Any
 
 from fused_gather._torch import names
 
+# Well within what Python and its json module can recurse into.
+MAX_DEPTH = 128
+
 
 @dataclass(frozen=True)
 class Structure:
@@ -28,7 +31,18 @@ class Structure:
         return self.spec.unflatten([placed[index] for index in range(len(leaves))])
 
 
+def _check_depth(value: Any, depth: int) -> None:
+    if names.pytree.tree_is_leaf(value):
+        return
+    if depth == MAX_DEPTH:
+        raise ValueError(f"batch is nested over {MAX_DEPTH} deep, or holds itself; flatten it")
+    kind = collections.namedtuple if names.pytree.is_namedtuple(value) else type(value)
+    for child in names.pytree.SUPPORTED_NODES[kind].flatten_fn(value)[0]:
+        _check_depth(child, depth + 1)
+
+
 def flatten(batch: Any) -> tuple[Structure, list[Any]]:
+    _check_depth(batch, 0)
     leaves, spec = names.pytree.tree_flatten(batch)
     structure = _structure_of(spec)
     return structure, [leaves[index] for index in structure.order]

@@ -78,6 +78,10 @@ registered_group_name = find("torch.distributed.distributed_c10d:_get_process_gr
 detect_dma_connectivity = find("torch._C._distributed_c10d:_detect_dma_connectivity")
 DeviceType = find("torch._C._autograd:DeviceType")
 EffectType = find("torch._library.effects:EffectType")
+is_zero_tensor = find("torch:Tensor._is_zerotensor")
+is_func_wrapper = find("torch._C._functorch:is_functorch_wrapped_tensor")
+DisableFuncTorch = find("torch._C:_DisableFuncTorch")
+run_backward = find("torch.autograd:_engine_run_backward")
 
 # Derivatives
 SingleLevelFunction = find("torch.autograd.function:_SingleLevelFunction")

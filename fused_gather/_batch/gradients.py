@@ -1,0 +1,84 @@
+"""A joined leaf's gradient: a reduce-scatter, in which every rank must take part.
+
+A rank with no rows, or whose leaf is outside the graph, still adds its loss to its peers'
+gradients. But `autograd.grad` and `backward(inputs=...)` run only the nodes that lead to their
+inputs, and that rank's may lead to none. So all ranks tie such a node to an anchor, an empty tensor
+that is added to the inputs of any pass that reaches it.
+"""
+
+import functools
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fused_gather._batch.joining import Joined
+from fused_gather._batch.peers import Peers
+from fused_gather._ops import ops
+from fused_gather._torch import names
+
+_anchored_nodes: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def attach(result: Tensor, leaf: Any, joined: Joined, peers: Peers) -> Tensor:
+    anchor = None
+    if not (joined.all_require_grad and all(shape[0] for shape in joined.shapes)):
+        _add_anchors_to_passes()
+        anchor = torch.empty(0, device=result.device, requires_grad=True)
+    if not (isinstance(leaf, Tensor) and leaf.requires_grad):
+        leaf = None
+    # In a list, so that autograd does not take the result for an input.
+    return _Gathered.apply(leaf, anchor, ([result], joined, peers))
+
+
+class _Gathered(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, leaf: Tensor | None, anchor: Tensor | None, call: Any) -> Tensor:
+        results, ctx.joined, ctx.peers = call
+        ctx.leaf = None if leaf is None else (leaf.shape, leaf.device, leaf.dtype)
+        ctx.anchor = anchor
+        if anchor is not None:
+            _anchored_nodes.add(ctx)
+        return results.pop()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if not ctx.joined.all_require_grad and torch.is_grad_enabled():
+            raise ValueError(
+                "gather_batch has no second derivative where only some ranks' leaves require a "
+                "gradient; pass one that does on every rank, such as x[:0] for no rows"
+            )
+        shape, sizes = ctx.joined.shapes[ctx.peers.rank], [each[0] for each in ctx.joined.shapes]
+        rows = ops._reduce_scatter.default(grad, 0, shape[0], sizes, "sum", False, ctx.peers.name)
+        own = None
+        if ctx.leaf is not None:
+            # Also with no rows: a second derivative must find the reduce-scatter on every rank.
+            own = rows[tuple(map(slice, shape))].reshape(ctx.leaf[0]).to(*ctx.leaf[1:])
+        return own, None if ctx.anchor is None else torch.empty_like(ctx.anchor), None
+
+
+def _anchors_below(outputs: Any) -> list[Tensor]:
+    pending = [each.grad_fn if isinstance(each, Tensor) else each.node for each in outputs]
+    seen = set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [following for following, _ in node.next_functions]
+    return [node.anchor for node in _anchored_nodes if node in seen]
+
+
+@functools.cache
+def _add_anchors_to_passes() -> None:
+    """Torch has no hook for the start of a pass. One that reaches no anchor runs as it did."""
+    original = names.run_backward
+
+    def run(
+        outputs: Any, grads: Any, keep: Any, create: Any, inputs: Any, *a: Any, **k: Any
+    ) -> Any:
+        if not (inputs and _anchored_nodes and (anchors := _anchors_below(outputs))):
+            return original(outputs, grads, keep, create, inputs, *a, **k)
+        results = original(outputs, grads, keep, create, (*inputs, *anchors), *a, **k)
+        return results and results[: len(inputs)]
+
+    setattr(torch.autograd, original.__name__, run)
