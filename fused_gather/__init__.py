@@ -2,7 +2,7 @@
 
 from fused_gather import _inductor  # noqa: F401  (adds its pass)
 from fused_gather._all_to_all import all_to_all_ragged, all_to_all_unpad
-from fused_gather._batch import gather_batch
+from fused_gather._batch import gather_batch, gather_samples
 from fused_gather._gather import gather_ragged, gather_unpad, take_shard
 from fused_gather._matmul import gather_matmul, matmul_reduce_scatter
 from fused_gather._reduce_scatter import reduce_scatter_ragged, reduce_scatter_unpad
@@ -19,6 +19,7 @@ __all__ = [
     "gather_batch",
     "gather_matmul",
     "gather_ragged",
+    "gather_samples",
     "gather_unpad",
     "is_enabled",
     "matmul_reduce_scatter",

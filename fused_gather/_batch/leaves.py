@@ -2,11 +2,17 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.distributed.tensor import DTensor
 
 from fused_gather._torch import names
+
+DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
+_ARRAY_DTYPES = {np.dtype(code).str[1:] for code in "?bhiqBHIQefdFD"}
+_PROBE = torch.empty(0, device="cpu")
 
 
 class Refusal(Exception):
@@ -20,9 +26,27 @@ class Refusal(Exception):
 def unknown(value: Any) -> Refusal:
     return Refusal(
         TypeError,
-        f"is a {type(value).__name__}, not a tensor; convert a number or an array with "
-        "torch.as_tensor() and a mapping with dict(), and leave anything else out",
+        f"is a {type(value).__name__}; convert it to a tensor, a numpy array, a number, a string, "
+        "or a list, a mapping or a dataclass of those, or leave it out",
     )
+
+
+def is_scalar(kind: type) -> bool:
+    return kind in (bool, int, float, complex, str) or issubclass(kind, np.generic)
+
+
+def in_dual_level() -> bool:
+    """Whether forward-mode AD is on. Only then does unpack_dual make a new tensor."""
+    return forward_ad.unpack_dual(_PROBE).primal is not _PROBE
+
+
+def check_array(array: np.ndarray | np.generic) -> None:
+    if isinstance(array, np.ndarray) and type(array) not in (np.ndarray, np.memmap):
+        remedy = "convert it with np.asarray(), which drops any mask"
+        raise Refusal(TypeError, f"is a {type(array).__name__}; {remedy}")
+    if array.dtype.str[1:] not in _ARRAY_DTYPES:
+        remedy = "convert it to numbers with astype(), or to Python values with tolist()"
+        raise Refusal(TypeError, f"has numpy's dtype {array.dtype}; {remedy}")
 
 
 def readable(tensor: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from fused_gather._torch import names
 
 # Enough for about 50 leaves.
 _FIRST_BYTES = 4096
-_LENGTH_BYTES = 8
+LENGTH_BYTES = 8
 T = TypeVar("T")
 CPU = torch.device("cpu")
 to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
@@ -93,11 +93,11 @@ class Peers:
             sent = (sent if data else sent[:0]).to(self.gpu if self.needs_gpu else CPU)
             return self._gather(sent, sizes, size).cpu().numpy().tobytes()
 
-        whole = len(text).to_bytes(_LENGTH_BYTES, "little") + text
+        whole = len(text).to_bytes(LENGTH_BYTES, "little") + text
         heads = gather(whole[:_FIRST_BYTES].ljust(_FIRST_BYTES), [], self.num_ranks * _FIRST_BYTES)
         texts, missing = [], []
         for start in range(0, len(heads), _FIRST_BYTES):
-            body = start + _LENGTH_BYTES
+            body = start + LENGTH_BYTES
             length = int.from_bytes(heads[start:body], "little")
             texts.append(heads[body : min(body + length, start + _FIRST_BYTES)])
             missing.append(length - len(texts[-1]))

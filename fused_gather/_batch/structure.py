@@ -1,106 +1,89 @@
 """A batch's containers as JSON, which ranks can compare, and rebuild if they have no batch.
 
-A node is `[type, context, children]` in pytree's terms, and a leaf is null. Decoding imports
-nothing: a class is looked up by name among the modules that this rank has loaded.
+A node is `[kind, context, children]` in pytree's terms, and a leaf is null.
 """
 
-import collections
 import functools
-import itertools
 import json
-import sys
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-from fused_gather._torch import names
+from torch import Tensor
 
-# Well within what Python and its json module can recurse into.
-MAX_DEPTH = 128
+from fused_gather._batch import containers, naming
+from fused_gather._batch.containers import Parts
+from fused_gather._batch.leaves import Refusal
+from fused_gather._batch.peers import to_json
 
 
-@dataclass(frozen=True)
-class Structure:
-    spec: Any
+class Place(NamedTuple):
+    """Of a leaf."""
+
+    # Such as "['ids'].left"
+    path: str
+    keys: tuple[str, ...]
+    # In the order in which this rank's containers hold their leaves.
+    position: int
+
+
+class Structure(NamedTuple):
+    # Parts whose children are Parts again, or None for a leaf.
+    tree: Parts | None
     text: str
-    # Ranks may fill a dict in any order, so leaves travel sorted by key. This has their indices.
-    order: list[int]
 
     def unflatten(self, leaves: Sequence[Any]) -> Any:
-        placed = dict(zip(self.order, leaves, strict=True))
-        return self.spec.unflatten([placed[index] for index in range(len(leaves))])
+        def build(node: Parts | None) -> Any:
+            if node is None:
+                return next(remaining)
+            return containers.build(node.kind, node.context, list(map(build, node.children)))
+
+        positions = [place.position for place in places(self.text)]
+        remaining = (leaf for _, leaf in sorted(zip(positions, leaves, strict=True)))
+        return build(self.tree)
 
 
-def _check_depth(value: Any, depth: int) -> None:
-    if names.pytree.tree_is_leaf(value):
-        return
-    if depth == MAX_DEPTH:
-        raise ValueError(f"batch is nested over {MAX_DEPTH} deep, or holds itself; flatten it")
-    kind = collections.namedtuple if names.pytree.is_namedtuple(value) else type(value)
-    for child in names.pytree.SUPPORTED_NODES[kind].flatten_fn(value)[0]:
-        _check_depth(child, depth + 1)
+def flatten(value: Any, name: str, is_leaf: Callable[[Any], bool]) -> tuple[Structure, list[Any]]:
+    """The leaves come in the order of `places`."""
+    leaves, trail = [], []
 
+    def walk(value: Any) -> tuple[Parts | None, Any]:
+        if type(value) is Tensor or is_leaf(value) or not (parts := containers.split(value)):
+            leaves.append(value)
+            return None, None
+        containers.check(parts, len(trail))
+        kind, context = naming.encode(parts.kind, {}), naming.encode(parts.context, {})
+        trees, nodes = [], []
+        for index, child in enumerate(parts.children):
+            trail.append((kind, context, len(parts.children), index))
+            tree, node = walk(child)
+            trees.append(tree)
+            nodes.append(node)
+            trail.pop()
+        return Parts(parts.kind, parts.context, trees), [kind, context, nodes]
 
-def flatten(batch: Any) -> tuple[Structure, list[Any]]:
-    _check_depth(batch, 0)
-    leaves, spec = names.pytree.tree_flatten(batch)
-    structure = _structure_of(spec)
-    return structure, [leaves[index] for index in structure.order]
-
-
-@functools.lru_cache(maxsize=64)
-def _structure_of(spec: Any) -> Structure:
-    text = json.dumps(_encode_node(spec), separators=(",", ":"))
-    return Structure(spec, text, [index for _, index in _sorted_leaves(text)])
-
-
-def _encode_node(spec: Any) -> Any:
-    if spec.is_leaf():
-        return None
-    return [_encode(spec.type), _encode(spec.context), list(map(_encode_node, spec.children()))]
-
-
-def _encode(value: Any) -> Any:
-    if value is None or type(value) in (bool, int, float, str):
-        return value
-    if type(value) is list:
-        return list(map(_encode, value))
-    if type(value) is tuple:
-        return {"tuple": list(map(_encode, value))}
-    if isinstance(value, type) or value is collections.namedtuple:
-        fields = {"fields": value._fields} if hasattr(value, "_fields") else {}
-        return {"class": f"{value.__module__}:{value.__qualname__}", **fields}
-    return {"other": repr(value)}
-
-
-def _keys(node: list[Any]) -> list[Any] | None:
-    """Those of a mapping's children."""
-    kind, context, children = node
-    keys = context[1] if kind["class"] == "collections:defaultdict" else context
-    return keys if isinstance(keys, list) and len(keys) == len(children) else None
+    try:
+        tree, node = walk(value)
+    except Refusal as refusal:
+        steps = (naming.steps_of(*container)[index][0] for *container, index in trail)
+        raise refusal.of(name + "".join(steps)) from None
+    text = to_json(node)
+    return Structure(tree, text), [leaves[place.position] for place in places(text)]
 
 
 @functools.lru_cache(maxsize=64)
-def _sorted_leaves(text: str) -> list[tuple[str, int]]:
-    """Each leaf's path, and its index in pytree's order."""
+def places(text: str) -> list[Place]:
+    """Ranks may fill a dict in any order, so leaves travel sorted by path."""
 
-    def paths(node: Any, path: str) -> Iterator[str]:
+    def walk(node: Any, path: str, keys: tuple[str, ...]) -> Iterator[tuple[str, tuple[str, ...]]]:
         if node is None:
-            yield path
+            yield path, keys
             return
-        _, context, children = node
-        if isinstance(context, dict) and "fields" in context:
-            steps = [f".{field}" for field in context["fields"]]
-        else:
-            steps = [f"[{key!r}]" for key in _keys(node) or range(len(children))]
-        for step, child in zip(steps, children, strict=True):
-            yield from paths(child, path + step)
+        kind, context, children = node
+        steps = naming.steps_of(kind, context, len(children))
+        for (step, key), child in zip(steps, children, strict=True):
+            yield from walk(child, path + step, (*keys, key))
 
-    return sorted(zip(paths(json.loads(text), "batch"), itertools.count()))
-
-
-def leaf_paths(text: str) -> list[str]:
-    return [path for path, _ in _sorted_leaves(text)]
+    return sorted(Place(*each, index) for index, each in enumerate(walk(json.loads(text), "", ())))
 
 
 @functools.lru_cache(maxsize=64)
@@ -112,7 +95,7 @@ def outline(text: str) -> str:
             return "*"
         kind, context, children = node
         shown = list(map(show, children))
-        if (keys := _keys(node)) is not None:
+        if (keys := naming.keys_of(kind, context, len(children))) is not None:
             shown = sorted(f"{key!r}: {child}" for key, child in zip(keys, shown, strict=True))
         elif context is not None:
             shown.insert(0, json.dumps(context))
@@ -122,41 +105,16 @@ def outline(text: str) -> str:
 
 
 def decode(text: str) -> Structure:
-    def node_of(node: Any) -> Any:
+    def tree_of(node: Any) -> Parts | None:
         if node is None:
-            return names.pytree.tree_structure(0)
-        kind, context, children = node
-        if (container := _decode(kind)) not in names.pytree.SUPPORTED_NODES:
-            raise _cannot_rebuild(kind["class"])
-        return names.pytree.TreeSpec(container, _decode(context), list(map(node_of, children)))
+            return None
+        kind, context = naming.decode_kind(node[0], {}), naming.decode(node[1], {})
+        return Parts(kind, context, list(map(tree_of, node[2])))
 
-    return Structure(node_of(json.loads(text)), text, [i for _, i in _sorted_leaves(text)])
-
-
-def _decode(value: Any) -> Any:
-    if isinstance(value, list):
-        return list(map(_decode, value))
-    if not isinstance(value, dict):
-        return value
-    if "tuple" in value:
-        return tuple(map(_decode, value["tuple"]))
-    if "other" in value:
-        raise _cannot_rebuild(value["other"])
-    module, _, path = value["class"].partition(":")
-    found: Any = sys.modules.get(module)
-    for name in path.split("."):
-        found = getattr(found, "__dict__", {}).get(name)
-    if "fields" in value:
-        if isinstance(found, type) and issubclass(found, tuple):
-            return found
-        return collections.namedtuple(path.rpartition(".")[2], value["fields"])
-    if not isinstance(found, type) and found is not collections.namedtuple:
-        raise _cannot_rebuild(value["class"])
-    return found
-
-
-def _cannot_rebuild(what: str) -> TypeError:
-    return TypeError(
-        f"this rank passed None, and cannot rebuild its peers' batch, which holds {what}; pass the "
-        "same containers here, with None or an empty tensor for each leaf"
-    )
+    try:
+        return Structure(tree_of(json.loads(text)), text)
+    except naming.NotFound as missing:
+        raise TypeError(
+            f"this rank passed None, and cannot rebuild its peers' batch, which holds {missing}; "
+            "pass the same containers here, with None or an empty tensor for each leaf"
+        ) from None

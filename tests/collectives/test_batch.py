@@ -161,7 +161,7 @@ def test_mistakes_are_the_same_error_on_all_ranks(world):
     says([x, x[0]], "[2, 3]", "[3]", "number of dims")
     says([{"a": x}, {"b": x}], "differ in structure", "dict('a': *)", "dict('b': *)")
     says([[x], (x,)], "list(*)", "tuple(*)")
-    says([[x], ["text"]], "on rank 1, batch[0] is a str", "as_tensor", kind=TypeError)
+    says([[x], [b"text"]], "on rank 1, batch[0] is a bytes", "convert it", kind=TypeError)
     says([x, x.to_sparse()], "on rank 1, batch is not dense")
     says([x, x], "dst=0", "dst=1", options=({"dst": 0}, {"dst": 1}))
     says([x, x], "dst is 2", "0 to 1", options=({}, {"dst": 2}))

@@ -17,7 +17,8 @@ SIGNATURES = {
         "(shard, dim, sizes=None, group=None, *, grad='sum', async_op=False, out=None, "
         "return_sizes=False)"
     ),
-    "gather_batch": "(batch, group=None, *, pad_value=None, dst=None)",
+    "gather_batch": "(batch, group=None, *, pad_value=None, dst=None, interleave=False)",
+    "gather_samples": "(samples, group=None, *, interleave=False, dst=None)",
     "reduce_scatter_ragged": (
         "(tensor, dim, sizes, group=None, *, op='sum', async_op=False, out=None)"
     ),
