@@ -27,19 +27,25 @@ SUITES = {
 def run(args: argparse.Namespace) -> None:
     mesh = init_device_mesh(args.device, (dist.get_world_size(),))
     for suite in args.suites:
-        results = []
-        cases_of, shapes = SUITES[suite]
-        for shape in args.shapes or shapes:
-            full = small_integers([int(length) for length in shape.split(",")], args.device)
-            for case in cases_of(full, mesh):
-                results += measure.compare(*case, args.rounds)
+        results, setup = [], measure.describe_ranks(args.device)
+        if suite == "samples":  # a shape's first length is the count
+            for shape in args.shapes or batch.SAMPLE_COUNTS:
+                results += batch.samples(int(shape.split(",")[0]), args.device, args.rounds)
+        else:
+            cases_of, shapes = SUITES[suite]
+            setup += ", bf16"
+            for shape in args.shapes or shapes:
+                full = small_integers([int(length) for length in shape.split(",")], args.device)
+                for case in cases_of(full, mesh):
+                    results += measure.compare(*case, args.rounds)
         if dist.get_rank() == 0:
-            report(args.out / suite, f"{measure.describe_ranks(args.device)}, bf16", results)
+            report(args.out / suite, setup, results)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
+    suites = [*SUITES, "samples"]
+    parser.add_argument("--suites", nargs="+", choices=suites, default=suites)
     parser.add_argument("--shapes", nargs="+", help="instead of each suite's own")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
