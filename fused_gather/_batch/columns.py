@@ -1,6 +1,5 @@
 """gather_batch: joins each leaf of the ranks' batches."""
 
-import math
 from typing import Any
 
 import torch
@@ -11,10 +10,10 @@ from fused_gather._batch import descriptions, gradients, order, padding, structu
 from fused_gather._batch.descriptions import Leaf
 from fused_gather._batch.joining import Joined, common_structure, join
 from fused_gather._batch.leaves import in_dual_level
-from fused_gather._batch.peers import CPU, Peers
+from fused_gather._batch.moving import move
+from fused_gather._batch.peers import Peers
 from fused_gather._batch.unpacking import unpack
 from fused_gather._groups import Group
-from fused_gather._native import native
 from fused_gather._torch import names
 
 
@@ -66,13 +65,14 @@ def _gather_batch(batch: Any, peers: Peers, pad_value: Any, interleave: bool) ->
             joined[index] = each
 
     shared_pad = own.pad_values.get(())
-    results = _move(leaves, joined, peers, 0 if shared_pad is None else shared_pad)
+    results = move(leaves, joined, peers, 0 if shared_pad is None else shared_pad)
     tangents = _gather_tangents(leaves, joined, peers, pads)
     if not peers.receives(peers.rank):
         return None
     values: list[Any] = [None] * len(places)
-    for (index, each), result in zip(joined.items(), results, strict=True):
-        if shared_pad is None and (pad := pads[index]) is not None:
+    for index, each in joined.items():
+        result = results[index]
+        if each.is_padded and shared_pad is None and (pad := pads[index]) is not None:
             padding.fill(result, each, pad)
         if each.requires_grad:
             result = gradients.attach(result, leaves[index].primal, each, peers)
@@ -80,34 +80,21 @@ def _gather_batch(batch: Any, peers: Peers, pad_value: Any, interleave: bool) ->
             result = result.cpu()
         if each.has_tangent and in_dual_level():
             result = forward_ad.make_dual(result, tangents[index])
-        values[index] = _in_its_kind(result, each, interleave)
+        values[index] = _in_its_kind(result, each, leaves[index], peers.rank, interleave)
     return (structure.decode(common) if batch is None else own.structure).unflatten(values)
 
 
-def _in_its_kind(result: Tensor, joined: Joined, interleave: bool) -> Any:
+def _in_its_kind(result: Tensor, joined: Joined, own: Leaf, rank: int, interleave: bool) -> Any:
+    counts = [shape[0] for shape in joined.shapes]
     if joined.home == "list":
-        parts = result.split([shape[0] for shape in joined.shapes])
-        return order.join_lists([unpack(part, None, {}) for part in parts], interleave)
+        lists = [
+            own.primal if peer == rank and counts[peer] else unpack(part, None, {})
+            for peer, part in enumerate(result.split(counts))
+        ]
+        return order.join_lists(lists, interleave)
     if interleave:
-        result = order.interleave_rows(result, [shape[0] for shape in joined.shapes])
+        result = order.interleave_rows(result, counts)
     return result.numpy() if joined.home == "numpy" else result
-
-
-def _move(
-    leaves: list[Leaf], joined: dict[int, Joined], peers: Peers, pad_value: float
-) -> list[Tensor]:
-    """The joined leaves, on the device that they travelled on."""
-    sent = [leaves[index].data for index, each in joined.items() if each.shapes[peers.rank][0]]
-    on_gpu = peers.needs_gpu or any(each.home == "cuda" for each in joined.values())
-    sizes = [
-        sum(math.prod(each.shapes[rank]) * each.dtype.itemsize for each in joined.values())
-        for rank in range(peers.num_ranks)
-    ]
-    messages = peers.deliver(native.pack_leaves(sent, peers.gpu if on_gpu else CPU), sizes)
-    if not peers.receives(peers.rank):
-        return []
-    plans = [(each.dtype, each.shape, each.shapes) for each in joined.values()]
-    return native.unpack_leaves(messages, plans, pad_value)
 
 
 def _gather_tangents(

@@ -41,10 +41,10 @@ def split(value: Any) -> Parts | None:
         kind = collections.namedtuple
     if node := names.pytree.SUPPORTED_NODES.get(kind):
         children, context = node.flatten_fn(value)
-        return Parts(kind, context, children)
+        return Parts(kind, context, list(children))
     if isinstance(value, Mapping):
         return Parts(kind, list(value), list(value.values()))
-    if dataclasses.is_dataclass(kind):
+    if dataclasses.is_dataclass(type(value)):
         fields = _field_names(kind)
         return Parts(kind, fields, [getattr(value, name, None) for name in fields])
     return None
@@ -71,8 +71,7 @@ def _build_mapping(kind: Any, items: dict[Any, Any]) -> Any:
         # The constructor may have taken the dict for something else.
         if set(built) == set(items) and all(value is not items for value in built.values()):
             return built
-    what = f"a {kind.__name__}, which cannot be made from its items"
-    raise Refusal(TypeError, f"is {what}; convert it with dict()")
+    raise TypeError(f"a {kind.__name__} cannot be made from its items; convert it with dict()")
 
 
 def too_deep() -> Refusal:
@@ -84,4 +83,7 @@ def check(parts: Parts, depth: int) -> None:
     if depth == MAX_DEPTH:
         raise too_deep()
     if not is_registered(parts.kind):
-        build(*parts)
+        try:
+            build(*parts)
+        except TypeError as error:
+            raise Refusal(TypeError, f"cannot be rebuilt: {error}") from None

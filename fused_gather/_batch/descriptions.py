@@ -14,7 +14,7 @@ from fused_gather._native import native
 
 
 class Leaf(NamedTuple):
-    # What autograd knows, and what is sent.
+    # The tensor that autograd knows, or the list of Python values; and what is sent.
     primal: Any = None
     data: Any = None
     tangent: Tensor | None = None
@@ -78,7 +78,7 @@ def _other_leaf(value: Any, path: str, peers: Peers) -> Leaf:
     """It travels as a tensor."""
     if isinstance(value, np.ndarray):
         leaves.check_array(value)
-        dense = np.require(value, value.dtype.newbyteorder("=").str, "CAW")
+        dense = np.require(value, value.dtype.newbyteorder("=").str, ["C", "A", "W"])
         # Flat, because even a dense array may have a negative stride along a dim of length 1.
         data = torch.from_numpy(dense.ravel()).view(value.shape)
         return Leaf(None, data, None, (str(data.dtype), data.shape, "numpy", False, False))
@@ -86,6 +86,7 @@ def _other_leaf(value: Any, path: str, peers: Peers) -> Leaf:
     if type(value) is list:
         packer.pack(value, lambda index: f"batch{path}[{index}]")
     else:
-        packer.pack([value], lambda _: f"batch{path}")
+        value = [value]
+        packer.pack(value, lambda _: f"batch{path}")
     data = native.pack_leaves(packer.host.pieces, CPU)
-    return Leaf(None, data, None, (str(data.dtype), data.shape, "list", False, False))
+    return Leaf(value, data, None, (str(data.dtype), data.shape, "list", False, False))

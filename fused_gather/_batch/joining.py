@@ -25,6 +25,7 @@ class Joined(NamedTuple):
     shape: list[int]
     # Of each rank's rows.
     shapes: list[list[int]]
+    is_padded: bool
     home: str
     requires_grad: bool
     all_require_grad: bool
@@ -91,7 +92,9 @@ def _join_leaf(leaves: list[Description | None], pad_value: Any) -> Joined | Non
     requires_grad &= home != "numpy"
     all_do = requires_grad and all(leaf and leaf.requires_grad for leaf in leaves)
     has_tangent = home in ("cpu", "cuda") and any(leaf.has_tangent for leaf in given)
-    return Joined(DTYPES[dtype], [rows, *widths], shapes, home, requires_grad, all_do, has_tangent)
+    return Joined(
+        DTYPES[dtype], [rows, *widths], shapes, is_padded, home, requires_grad, all_do, has_tangent
+    )
 
 
 def _fullness(leaf: Description) -> tuple[int, int, bool]:

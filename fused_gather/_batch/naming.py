@@ -9,6 +9,8 @@ import dataclasses
 import sys
 from typing import Any
 
+import numpy as np
+
 from fused_gather._batch import containers
 
 Known = dict[str, Any]
@@ -24,6 +26,8 @@ def encode(value: Any, known: Known) -> Any:
     if type(value) in (list, tuple):
         items = [encode(item, known) for item in value]
         return items if type(value) is list else {"tuple": items}
+    if isinstance(value, np.integer | np.str_):
+        return {"numpy": value.dtype.str, "item": value.item()}
     if not (isinstance(value, type) or value is collections.namedtuple):
         known[repr(value)] = value
         return {"other": repr(value)}
@@ -43,11 +47,14 @@ def decode(value: Any, known: Known) -> Any:
         return value
     if "tuple" in value:
         return tuple(decode(value["tuple"], known))
-    if (name := value.get("class", value.get("other"))) in known:
+    if "numpy" in value:
+        return np.dtype(value["numpy"]).type(value["item"])
+    name: str = value["class" if "class" in value else "other"]
+    if name in known:
         return known[name]
     found = _look_up(name) if "class" in value else None
     if "fields" in value and not (isinstance(found, type) and issubclass(found, tuple)):
-        found = collections.namedtuple(name.replace(":", ".").rpartition(".")[2], value["fields"])
+        found = _namedtuple(name.replace(":", ".").rpartition(".")[2], value["fields"])
     if not isinstance(found, type) and found is not collections.namedtuple:
         raise NotFound(name)
     known[name] = found
@@ -58,6 +65,10 @@ def decode_kind(value: Any, known: Known) -> Any:
     if not containers.is_kind(kind := decode(value, known)):
         raise NotFound(value["class"])
     return kind
+
+
+def _namedtuple(name: str, fields: list[str]) -> Any:
+    return collections.namedtuple(name, fields, rename=True)
 
 
 def local_names(known: Known) -> list[str]:

@@ -22,7 +22,7 @@ from torch.autograd import forward_ad
 
 from fused_gather._batch import containers, leaves, naming
 from fused_gather._batch.leaves import Refusal
-from fused_gather._batch.peers import CPU, LENGTH_BYTES, to_json
+from fused_gather._batch.peers import CPU, LENGTH_BYTES, as_bytes, to_json
 
 # Parts are multiples of this, so a block is aligned wherever its part lies in a message.
 _ALIGNMENT_BYTES = 16
@@ -56,12 +56,16 @@ class Packer:
     def __init__(self, use_gpu: Callable[[torch.device], None]) -> None:
         self.host, self.gpu = Part(), Part()
         self.known: naming.Known = {}
+        # Whether all values are numbers or strings, which their own rank need not unpack.
+        self.is_immutable = False
         self._use_gpu = use_gpu
 
-    def pack(self, values: list[Any], name_of: Namer) -> None:
+    def pack(self, values: Sequence[Any], name_of: Namer) -> None:
         """Fills the parts. With no values they stay empty."""
         if values:
-            text = to_json(self._column(values, name_of, 0)).encode()
+            column = self._column(values, name_of, 0)
+            self.is_immutable = column[0] in ("numbers", "text")
+            text = as_bytes(to_json(column))
             text += b" " * (-(self.host.nbytes + len(text) + LENGTH_BYTES) % _ALIGNMENT_BYTES)
             footer = bytearray(text + len(text).to_bytes(LENGTH_BYTES, "little"))
             self.host.add([torch.frombuffer(footer, dtype=torch.uint8)])

@@ -20,7 +20,8 @@ _FIRST_BYTES = 4096
 LENGTH_BYTES = 8
 T = TypeVar("T")
 CPU = torch.device("cpu")
-to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+# Not escaped to ASCII: decoding would then merge two surrogates in a key into one character.
+to_json = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, check_circular=False).encode
 _last_gpus: weakref.WeakKeyDictionary[Any, torch.device] = weakref.WeakKeyDictionary()
 
 
@@ -59,7 +60,7 @@ class Peers:
             is_ours = type(error) in (TypeError, ValueError)
             message = str(error) if is_ours else f"reading the input raised {error!r}"
             mine = to_json([[isinstance(error, TypeError), message], None, None])
-        errors, calls, descriptions = zip(*self._exchange(mine.encode()), strict=True)
+        errors, calls, descriptions = zip(*self._exchange(as_bytes(mine)), strict=True)
         for rank, failure in enumerate(errors):
             if failure:
                 raise (TypeError if failure[0] else ValueError)(f"on rank {rank}, {failure[1]}")
@@ -107,6 +108,10 @@ class Peers:
                 texts[rank] += tails[start : start + length]
                 start += length
         return json.loads(b"[" + b",".join(texts) + b"]")
+
+
+def as_bytes(text: str) -> bytes:
+    return text.encode("utf-8", "surrogatepass")
 
 
 def report(what: str, by_rank: Iterable[str | None], remedy: str) -> ValueError:

@@ -53,11 +53,11 @@ def gather_samples(
         if not peers.receives(peers.rank):
             return None
         parts = messages.split([size for both in sizes for size in both])
+        lists: list[Any] = []
         try:
-            lists = [
-                unpack(host.cpu(), gpu, packer.known)
-                for host, gpu in zip(parts[::2], parts[1::2], strict=True)
-            ]
+            for rank, (host, gpu) in enumerate(zip(parts[::2], parts[1::2], strict=True)):
+                is_at_hand = rank == peers.rank and packer.is_immutable
+                lists.append(samples if is_at_hand else unpack(host.cpu(), gpu, packer.known))
         except naming.NotFound as missing:
             raise TypeError(
                 f"a peer's samples hold a {missing}, which this rank has not loaded; import its "

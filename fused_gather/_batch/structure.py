@@ -44,7 +44,9 @@ class Structure(NamedTuple):
 
 def flatten(value: Any, name: str, is_leaf: Callable[[Any], bool]) -> tuple[Structure, list[Any]]:
     """The leaves come in the order of `places`."""
-    leaves, trail = [], []
+    leaves = []
+    # The containers around the value in hand, and its index in each.
+    trail: list[tuple[Any, Any, int, int]] = []
 
     def walk(value: Any) -> tuple[Parts | None, Any]:
         if type(value) is Tensor or is_leaf(value) or not (parts := containers.split(value)):
@@ -64,7 +66,7 @@ def flatten(value: Any, name: str, is_leaf: Callable[[Any], bool]) -> tuple[Stru
     try:
         tree, node = walk(value)
     except Refusal as refusal:
-        steps = (naming.steps_of(*container)[index][0] for *container, index in trail)
+        steps = (naming.steps_of(*each[:3])[each[3]][0] for each in trail)
         raise refusal.of(name + "".join(steps)) from None
     text = to_json(node)
     return Structure(tree, text), [leaves[place.position] for place in places(text)]

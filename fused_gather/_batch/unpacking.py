@@ -66,7 +66,7 @@ class _Reader:
     def tensors(self, count: int, is_cuda: bool, offset: int, dtype: str, shape: Any) -> list[Any]:
         nbytes = count * math.prod(shape) * DTYPES[dtype].itemsize
         stacked = self._parts[is_cuda][offset : offset + nbytes].view(DTYPES[dtype])
-        return list(torch.unbind_copy(stacked.view(count, *shape)))
+        return torch.ops.aten.unbind_copy.int(stacked.view(count, *shape))
 
     def sequences(self, count: int, is_tuple: bool, lengths: Any, column: Any) -> list[Any]:
         items, ends = self._column(column), np.cumsum(self._block(lengths)).tolist()

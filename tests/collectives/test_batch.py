@@ -141,6 +141,21 @@ def test_gradients(world):
         assert_close([x.grad for x in mine], [x.grad for x in (last if world.rank else first)])
 
 
+@on_ranks(3)
+def test_the_largest_leaf_travels_alone(world):
+    wide = world.data(5, 1 << 16, dtype=torch.complex64)
+    whole = {"large": wide.conj(), "as large": wide[:, 1:], "small": world.data(5)}
+    mine = {key: x.split([1, 0, 4])[world.rank] for key, x in whole.items()}
+    with CommDebugMode() as mode:
+        assert_same_batch(gather_batch(None if world.rank == 1 else mine), whole)
+    assert mode.get_total_counts() == 3
+    result = gather_batch(mine, dst=1)
+    assert_same_batch(result, whole if world.rank == 1 else None)
+    x = world.data(world.rank, 1 << 18).requires_grad_()
+    gather_batch(x).sum().backward()
+    assert_close(x.grad, torch.full_like(x, 3))
+
+
 @on_ranks(2)
 def test_only_dst_allocates_the_result(world):
     leaf = world.data([1 << 18, 4][world.rank])

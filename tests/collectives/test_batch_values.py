@@ -53,6 +53,7 @@ CONTAINERS = [
     Keywords,
     lambda a, b: (a, b),
     lambda a, b: {"a": a, (1, 2): b},
+    lambda a, b: {"\0\ud83d\ude42": a, np.int64(3): b},
     lambda a, b: collections.UserDict({3: a, None: b}),
     lambda a, b: collections.defaultdict(list, a=a, b=b),
 ]
@@ -224,7 +225,7 @@ def test_refusals_are_the_same_error_on_all_ranks(world):
     says(None, np.ma.array([1]), "batch is a MaskedArray", kind=TypeError)
     says(None, {"s": {1}}, "batch['s'] is a set", "convert it", kind=TypeError)
     says(None, {"s": ["a", None]}, "batch['s'] has None at index 1", kind=TypeError)
-    says(None, [Named("", {1: x})], "batch[0] is a Named", "dict()", kind=TypeError)
+    says(None, [Named("", {1: x})], "batch[0] cannot be rebuilt: a Named", "dict()", kind=TypeError)
     says(x, x.cpu().numpy(), "numpy float32[2, 3]", "kind of leaf")
     says(x[0], [1.0], "Python values")
     says([{"a": x}], [{"a": x}] * 2, "differ in structure", "gather_samples")

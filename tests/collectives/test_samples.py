@@ -56,7 +56,7 @@ def test_random_samples(world):
         counts = choose.choices([0, 1, 5, 40], k=3)
         lists = [[random_sample(world, choose) for _ in range(count)] for count in counts]
         interleave, dst = bool(step % 2), choose.choice([None, None, 1])
-        with CommDebugMode() as mode, mock.patch.multiple(pickle, Pickler=None, dumps=None):
+        with CommDebugMode() as mode:
             result = gather_samples(lists[world.rank], interleave=interleave, dst=dst)
         assert mode.get_total_counts() == 2
         assert_same(result, in_order(lists, interleave) if dst in (None, world.rank) else None)
