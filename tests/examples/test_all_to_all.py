@@ -23,22 +23,39 @@ def gradients(loss, x, *modules, summed=0):
     return grads
 
 
+def check_attention(world, model, run, length):
+    width = model.out.in_features
+    x, weight = world.data(2, length, width).requires_grad_(), world.data(2, length, width, seed=1)
+    projections = model.query, model.key, model.value
+    heads = [each(x).unflatten(2, (-1, model.head_dim)).transpose(1, 2) for each in projections]
+    output = nn.functional.scaled_dot_product_attention(*heads, is_causal=True, enable_gqa=True)
+    expected = model.out(output.transpose(1, 2).flatten(2))
+    shard = world.shard(x, 1).detach().contiguous().requires_grad_()
+    actual = run(shard, length)
+    assert_close(actual, world.shard(expected, 1))
+    grad, *rest = gradients((expected * weight).sum(), x, model)
+    ours = gradients((actual * world.shard(weight, 1)).sum(), shard, model, summed=1)
+    assert_close(ours, (world.shard(grad, 1), *rest), atol=1e-4, rtol=1e-4)
+
+
 @pytest.mark.slow
 @on_ranks(3, paths=("staged", "cuda"))
 def test_ulysses(world):
     model = ulysses.Attention().to(world.device)
     compiled = torch.compile(model, dynamic=True, fullgraph=True)
     for step, length in enumerate((31, 11, 101, 33, 17)):
-        x, weight = world.data(2, length, 40).requires_grad_(), world.data(2, length, 40, seed=1)
-        heads = ulysses.attend(model.project(x).unflatten(-1, (3, 5, 8)))
-        expected = model.out(heads.flatten(2))
-        shard = world.shard(x, 1).detach().contiguous().requires_grad_()
         with one_graph_after(step):
-            actual = compiled(shard, length)
-        assert_close(actual, world.shard(expected, 1))
-        grad, *rest = gradients((expected * weight).sum(), x, model)
-        ours = gradients((actual * world.shard(weight, 1)).sum(), shard, model, summed=1)
-        assert_close(ours, (world.shard(grad, 1), *rest), atol=1e-4, rtol=1e-4)
+            check_attention(world, model, compiled, length)
+
+
+@on_ranks(2, 3)
+def test_ulysses_with_grouped_queries(world):
+    # Groups that do not divide; fewer groups than ranks; fewer heads than ranks; no sharing.
+    for num_heads, num_kv_heads in [(12, 3), (6, 1), (6, 2), (4, 1), (1, 1), (5, 5)]:
+        model = ulysses.Attention(num_heads, num_kv_heads).to(world.device)
+        assert model.num_groups >= min(world.size, num_heads)
+        for length in (11, 2):
+            check_attention(world, model, model, length)
 
 
 @pytest.mark.slow
