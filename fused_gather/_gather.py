@@ -100,7 +100,9 @@ def take_shard(tensor: Tensor, dim: int, group: Group = None) -> Tensor:
     """Copies this rank's `torch.chunk` piece of a tensor that is the same on every rank.
 
     It does not communicate. Its backward gathers, so that the gradient is again the same on every
-    rank: it is the inverse of `gather_unpad(..., grad="slice")` in both passes.
+    rank: it is the inverse of `gather_unpad(..., grad="slice")` in both passes. So what made
+    `tensor` already has its whole gradient, and summing that over the group, as one does for
+    parameters applied to shards, multiplies it by the number of ranks.
 
     Args:
         tensor: The whole.

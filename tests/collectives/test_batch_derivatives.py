@@ -2,10 +2,11 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.autograd import forward_ad
 from torch.testing import assert_close
 
-from fused_gather import gather_batch
+from fused_gather import gather_batch, gather_unpad, reduce_scatter_unpad, take_shard
 from tests.collectives.test_batch import padded
 from tests.support.errors import assert_group_works, assert_says, common_error
 from tests.support.world import on_ranks
@@ -90,3 +91,30 @@ def test_a_second_derivative_with_no_rows_on_a_rank(world):
     x = world.data(3, 2)[: [3, 0][world.rank]].requires_grad_()
     (grad,) = torch.autograd.grad(gather_batch(x).pow(3).sum(), x, create_graph=True)
     assert_close(torch.autograd.grad(grad.sum(), x), (2 * 6 * x,))
+
+
+@on_ranks(2)
+def test_which_gradients_are_parts_and_which_are_whole(world):
+    """The table in docs/api.md."""
+    x, weight = world.data(7), world.data(7, seed=1)
+    shard, own_weight, whole = world.shard(x, 0), world.shard(weight, 0), (x * weight).sum()
+    losses = {
+        "part": [
+            lambda s: gather_unpad(s * shard, 0, 7, grad="slice") * weight,
+            lambda s: world.shard(s * gather_unpad(shard, 0, 7), 0) * own_weight,
+            lambda s: world.shard(s * gather_batch(shard), 0) * own_weight,
+            lambda s: world.shard(s * x, 0) * own_weight,
+            lambda s: reduce_scatter_unpad(s * x / 2, 0) * own_weight,
+        ],
+        "whole": [
+            lambda s: s * gather_unpad(shard, 0, 7, grad="slice") * weight,
+            lambda s: take_shard(s * x, 0) * own_weight,
+        ],
+    }
+    scale = torch.ones((), device=world.device, requires_grad=True)
+    for kind, some in losses.items():
+        for loss in some:
+            (grad,) = torch.autograd.grad(loss(scale).sum(), scale)
+            if kind == "part":
+                dist.all_reduce(grad)
+            assert_close(grad, whole)
