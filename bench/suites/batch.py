@@ -146,7 +146,7 @@ def _compare(
     case: str, contenders: dict[str, Contender], whole: Any, nbytes: int, device: str, rounds: int
 ) -> list[Result]:
     """As measure.compare, for results that are no tensor. A first call is checked and has its
-    memory measured. If it takes over 5 s, as pickling many tensors does, it is the only one."""
+    memory measured. Slow contenders sit out the rounds after their first 4 s."""
     if dist.get_rank() == 0:
         progress(case)
 
@@ -170,13 +170,13 @@ def _compare(
         return Result(case, name, found["seconds"], correct, nbytes, peak if nbytes >> 22 else None)
 
     results = [first_call(name, contender) for name, contender in contenders.items()]
-    times: dict[str, list[float]] = {each.contender: [] for each in results if each.seconds < 5}
+    times: list[list[float]] = [[] for _ in results]
     for _ in range(rounds):
-        for each in results:
-            if each.contender in times:
-                with (contender := contenders[each.contender]).setting():
-                    calls = max(1, int(0.1 / min([each.seconds, *times[each.contender]])))
-                    times[each.contender].append(seconds(contender.run, calls))
-    for each in results:
-        each.seconds = statistics.median(times.get(each.contender) or [each.seconds])
+        for result, contender, own in zip(results, contenders.values(), times, strict=True):
+            if result.seconds + sum(own) < 4:
+                with contender.setting():
+                    calls = max(1, int(0.1 / min([result.seconds, *own])))
+                    own.append(seconds(contender.run, calls))
+    for result, own in zip(results, times, strict=True):
+        result.seconds = statistics.median(own or [result.seconds])
     return results
