@@ -1,15 +1,23 @@
 """From all ranks' descriptions to the result's shapes. Every rank gets the same answer or error."""
 
-import itertools
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 
-from fused_gather._batch.descriptions import Description
-from fused_gather._batch.structure import leaf_paths, outline
+from fused_gather._batch.leaves import DTYPES
+from fused_gather._batch.peers import report
+from fused_gather._batch.structure import outline
 
-_DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
+
+class Description(NamedTuple):
+    """Of one rank's leaf."""
+
+    dtype: str
+    shape: list[int]
+    # "cpu", "cuda", "numpy", or "list" for Python values, packed into bytes.
+    home: str
+    requires_grad: bool
+    has_tangent: bool
 
 
 class Joined(NamedTuple):
@@ -17,79 +25,80 @@ class Joined(NamedTuple):
     shape: list[int]
     # Of each rank's rows.
     shapes: list[list[int]]
-    is_cuda: bool
+    is_padded: bool
+    home: str
     requires_grad: bool
+    all_require_grad: bool
+    has_tangent: bool
 
 
 class _Unlike(Exception):
     """Takes the remedy."""
 
 
-def join(everyone: list[Description], pad_value: Any) -> tuple[str | None, list[Joined | None]]:
-    """The batches' structure, and each leaf. None stands for what no rank has."""
-    _check_calls(everyone)
-    texts = [each.structure for each in everyone if each.structure is not None]
-    if not texts:
-        return None, []
-    if len(set(map(outline, texts))) > 1:
-        shown = (each.structure and outline(each.structure) for each in everyone)
+def common_structure(texts: list[str | None]) -> str | None:
+    """None stands for no batch."""
+    given = [text for text in texts if text is not None]
+    if len(set(map(outline, given))) > 1:
+        shown = (text and outline(text) for text in texts)
         remedy = "Pass the same containers and keys, with None for a leaf that a rank lacks."
-        raise ValueError(_report("the ranks' batches differ in structure", shown, remedy))
-
-    count = len(leaf_paths(texts[0]))
-    by_rank = ([None] * count if each.structure is None else each.leaves for each in everyone)
-    joined = []
-    for index, leaves in enumerate(zip(*by_rank, strict=True)):
-        try:
-            joined.append(_join_leaf(leaves, pad_value))
-        except _Unlike as unlike:
-            what = f"cannot join {leaf_paths(texts[0])[index]}"
-            raise ValueError(_report(what, map(_show, leaves), str(unlike))) from None
-    return texts[0], joined
+        if any("list(" in outline(text) or "tuple(" in outline(text) for text in given):
+            remedy += " For samples that each rank has a different number of, use gather_samples."
+        if any('"registered":true' in text for text in given):
+            remedy += (
+                " But a dataclass that is registered with pytree, such as a ModelOutput, leaves "
+                "out a field that is None: set that field to an empty tensor."
+            )
+        raise report("the ranks' batches differ in structure", shown, remedy)
+    return given[0] if given else None
 
 
-def _check_calls(everyone: list[Description]) -> None:
-    for rank, each in enumerate(everyone):
-        if each.error:
-            kind, message = each.error
-            raise (TypeError if kind == "TypeError" else ValueError)(f"on rank {rank}, {message}")
-    if len({(each.pad_value, each.dst) for each in everyone}) > 1:
-        shown = (f"pad_value={each.pad_value}, dst={each.dst}" for each in everyone)
-        raise ValueError(_report("the ranks' calls differ", shown, "Pass the same on all ranks."))
+def join(path: str, leaves: list[Any], pad_value: Any) -> Joined | None:
+    """Takes each rank's description of one leaf. None stands for what no rank has."""
+    described = [leaf and Description(*leaf) for leaf in leaves]
+    try:
+        return _join_leaf(described, pad_value)
+    except _Unlike as unlike:
+        raise report(f"cannot join batch{path}", map(_show, described), str(unlike)) from None
 
 
-def _join_leaf(leaves: tuple[Any, ...], pad_value: Any) -> Joined | None:
+def _join_leaf(leaves: list[Description | None], pad_value: Any) -> Joined | None:
     given = [leaf for leaf in leaves if leaf is not None]
     if not given:
         return None
-    filled = [leaf for leaf in given if 0 not in leaf[1]]
-    dtype, first, is_cuda, _ = filled[0] if filled else max(given, key=_fullness)
+    filled = [leaf for leaf in given if 0 not in leaf.shape]
+    dtype, first, home, _, _ = filled[0] if filled else max(given, key=_fullness)
     widths, ndim = first[1:], len(first) or 1
     shapes, rows, requires_grad, is_padded = [], 0, False, False
     for leaf in leaves:
-        shape = [0] if leaf is None else leaf[1] or [1]
-        is_like = leaf is not None and leaf[0] == dtype and len(shape) == ndim
-        if 0 in shape:
-            # Rows of no width, such as [3, 0], still count where they fit.
-            if not (is_like and shape[0] and (pad_value is not None or shape[1:] == widths)):
-                shapes.append([0, *first[1:]])
-                continue
-        elif not is_like or leaf[2] != is_cuda:
-            raise _Unlike("Pass the same dtype, number of dims and kind of device on all ranks.")
+        shape = [0] if leaf is None else leaf.shape or [1]
+        is_like = leaf is not None and leaf.dtype == dtype and len(shape) == ndim
+        # Rows of no width, such as [3, 0], still count where they fit.
+        fits = is_like and shape[0] and (pad_value is not None or shape[1:] == widths)
+        if leaf is None or (0 in shape and not fits):
+            shapes.append([0, *first[1:]])
+            continue
+        if 0 not in shape and not (is_like and leaf.home == home):
+            raise _Unlike("Pass the same dtype, number of dims, and kind of leaf and device.")
         if shape[1:] != widths:
             if pad_value is None:
                 raise _Unlike("Only dim 0 may differ. Pass a pad_value to pad the others.")
             widths, is_padded = list(map(max, widths, shape[1:])), True
         shapes.append(shape)
         rows += shape[0]
-        requires_grad |= leaf[3]
-    if is_padded and not _holds(_DTYPES[dtype], pad_value):
-        raise _Unlike(f"That dtype cannot hold pad_value={pad_value}. Convert the leaf first.")
-    return Joined(_DTYPES[dtype], [rows, *widths], shapes, is_cuda, requires_grad)
+        requires_grad |= leaf.requires_grad
+    if is_padded and not _holds(DTYPES[dtype], pad_value):
+        raise _Unlike(f"That dtype cannot hold pad_value={pad_value}. Give the leaf its own.")
+    requires_grad &= home != "numpy"
+    all_do = requires_grad and all(leaf and leaf.requires_grad for leaf in leaves)
+    has_tangent = home in ("cpu", "cuda") and any(leaf.has_tangent for leaf in given)
+    return Joined(
+        DTYPES[dtype], [rows, *widths], shapes, is_padded, home, requires_grad, all_do, has_tangent
+    )
 
 
-def _fullness(leaf: Any) -> tuple[int, int]:
-    return leaf[1][0], len(leaf[1])
+def _fullness(leaf: Description) -> tuple[int, int, bool]:
+    return leaf.shape[0], len(leaf.shape), leaf.home != "list"
 
 
 def _holds(dtype: torch.dtype, value: Any) -> bool:
@@ -100,13 +109,9 @@ def _holds(dtype: torch.dtype, value: Any) -> bool:
     return torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max and value == int(value)
 
 
-def _show(leaf: Any) -> str | None:
-    return leaf and f"{'cuda' if leaf[2] else 'cpu'} {leaf[0].removeprefix('torch.')}{leaf[1]}"
-
-
-def _report(what: str, by_rank: Iterable[str | None], remedy: str) -> str:
-    lines = []
-    for shown, run in itertools.groupby(enumerate(by_rank), lambda item: item[1]):
-        first, *others = (rank for rank, _ in run)
-        lines.append(f"  {f'ranks {first}-{others[-1]}' if others else f'rank {first}'}: {shown}")
-    return "\n".join([f"{what}:", *lines, f"{remedy} The group can still be used."])
+def _show(leaf: Description | None) -> str | None:
+    if leaf is None:
+        return None
+    if leaf.home == "list":
+        return "Python values"
+    return f"{leaf.home} {leaf.dtype.removeprefix('torch.')}{leaf.shape}"

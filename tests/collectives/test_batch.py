@@ -141,6 +141,21 @@ def test_gradients(world):
         assert_close([x.grad for x in mine], [x.grad for x in (last if world.rank else first)])
 
 
+@on_ranks(3)
+def test_the_largest_leaf_travels_alone(world):
+    wide = world.data(5, 1 << 16, dtype=torch.complex64)
+    whole = {"large": wide.conj(), "as large": wide[:, 1:], "small": world.data(5)}
+    mine = {key: x.split([1, 0, 4])[world.rank] for key, x in whole.items()}
+    with CommDebugMode() as mode:
+        assert_same_batch(gather_batch(None if world.rank == 1 else mine), whole)
+    assert mode.get_total_counts() == 3
+    result = gather_batch(mine, dst=1)
+    assert_same_batch(result, whole if world.rank == 1 else None)
+    x = world.data(world.rank, 1 << 18).requires_grad_()
+    gather_batch(x).sum().backward()
+    assert_close(x.grad, torch.full_like(x, 3))
+
+
 @on_ranks(2)
 def test_only_dst_allocates_the_result(world):
     leaf = world.data([1 << 18, 4][world.rank])
@@ -161,7 +176,7 @@ def test_mistakes_are_the_same_error_on_all_ranks(world):
     says([x, x[0]], "[2, 3]", "[3]", "number of dims")
     says([{"a": x}, {"b": x}], "differ in structure", "dict('a': *)", "dict('b': *)")
     says([[x], (x,)], "list(*)", "tuple(*)")
-    says([[x], ["text"]], "on rank 1, batch[0] is a str", "as_tensor", kind=TypeError)
+    says([[x], [b"text"]], "on rank 1, batch[0] is a bytes", "convert it", kind=TypeError)
     says([x, x.to_sparse()], "on rank 1, batch is not dense")
     says([x, x], "dst=0", "dst=1", options=({"dst": 0}, {"dst": 1}))
     says([x, x], "dst is 2", "0 to 1", options=({}, {"dst": 2}))
