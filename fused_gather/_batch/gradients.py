@@ -1,30 +1,24 @@
 """A joined leaf's gradient: a reduce-scatter, in which every rank must take part.
 
 A rank with no rows, or whose leaf is outside the graph, still adds its loss to its peers'
-gradients. But `autograd.grad` and `backward(inputs=...)` run only the nodes that lead to their
-inputs, and that rank's may lead to none. So all ranks tie such a node to an anchor, an empty tensor
-that is added to the inputs of any pass that reaches it.
+gradients. So all ranks then give the node an anchor.
 """
 
-import functools
-import weakref
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fused_gather import _patches
 from fused_gather._batch.joining import Joined
 from fused_gather._batch.peers import Peers
-from fused_gather._ops import ops
-from fused_gather._torch import names
-
-_anchored_nodes: weakref.WeakSet[Any] = weakref.WeakSet()
+from fused_gather._ops import anchors, ops
 
 
 def attach(result: Tensor, leaf: Any, joined: Joined, peers: Peers) -> Tensor:
     anchor = None
     if not (joined.all_require_grad and all(shape[0] for shape in joined.shapes)):
-        _add_anchors_to_passes()
+        _patches.apply_for_anchors()
         anchor = torch.empty(0, device=result.device, requires_grad=True)
     if not (isinstance(leaf, Tensor) and leaf.requires_grad):
         leaf = None
@@ -39,7 +33,7 @@ class _Gathered(torch.autograd.Function):
         ctx.leaf = None if leaf is None else (leaf.shape, leaf.device, leaf.dtype)
         ctx.anchor = anchor
         if anchor is not None:
-            _anchored_nodes.add(ctx)
+            anchors.nodes.add(ctx)
         return results.pop()
 
     @staticmethod
@@ -56,29 +50,3 @@ class _Gathered(torch.autograd.Function):
             # Also with no rows: a second derivative must find the reduce-scatter on every rank.
             own = rows[tuple(map(slice, shape))].reshape(ctx.leaf[0]).to(*ctx.leaf[1:])
         return own, None if ctx.anchor is None else torch.empty_like(ctx.anchor), None
-
-
-def _anchors_below(outputs: Any) -> list[Tensor]:
-    pending = [each.grad_fn if isinstance(each, Tensor) else each.node for each in outputs]
-    seen = set()
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            pending += [following for following, _ in node.next_functions]
-    return [node.anchor for node in _anchored_nodes if node in seen]
-
-
-@functools.cache
-def _add_anchors_to_passes() -> None:
-    """Torch has no hook for the start of a pass. One that reaches no anchor runs as it did."""
-    original = names.run_backward
-
-    def run(
-        outputs: Any, grads: Any, keep: Any, create: Any, inputs: Any, *a: Any, **k: Any
-    ) -> Any:
-        if not (inputs and _anchored_nodes and (anchors := _anchors_below(outputs))):
-            return original(outputs, grads, keep, create, inputs, *a, **k)
-        results = original(outputs, grads, keep, create, (*inputs, *anchors), *a, **k)
-        return results and results[: len(inputs)]
-
-    setattr(torch.autograd, original.__name__, run)

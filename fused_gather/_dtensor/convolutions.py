@@ -26,7 +26,7 @@ def _is_right(given: dict[str, Any]) -> bool:
     if not all(p.is_replicate() for each in others for p in each.placements):
         return False
     if all(p.is_replicate() or p == Shard(0) for p in tensor.placements):
-        return True
+        return not specs.empty_dims(tensor) and not names.statically_known_true(tensor.size(0) == 1)
     # Along the last dim it trades borders with the neighbours in the default group.
     last = tensor.dim() - 1
     if tensor.placements != (Shard(last),) or specs.uneven_dims(tensor, [last]):

@@ -11,7 +11,7 @@ from fused_gather._dtensor import fallback, specs
 _SAFE = {
     *("mm", "addmm", "bmm", "sum", "mean", "cat", "stack", "embedding", "embedding_dense"),
     *("native_layer_norm", "_fused_rms_norm", "_softmax", "_log_softmax", "slice", "select"),
-    *("_to_copy", "clone", "_unsafe_view", "copy", "fill", "equal", "_local_scalar_dense"),
+    *("_to_copy", "clone", "_unsafe_view", "copy", "fill", "equal"),
 }
 
 
@@ -19,8 +19,7 @@ def may_fail(op: Any, inputs: Any) -> bool:
     name = op.overloadpacket.__name__.removesuffix("_data").removesuffix("_backward")
     if op.namespace != "aten" or name in _SAFE or name.startswith(("new_", "_foreach_")):
         return False
-    tags = {torch.Tag.pointwise, torch.Tag.nondeterministic_seeded}
-    if op.is_view or op._schema.is_mutable or name.endswith("_like") or tags & set(op.tags):
+    if op.is_view or name.endswith("_like") or torch.Tag.pointwise in op.tags:
         return False
     return any(map(specs.empty_dims, inputs))
 

@@ -17,10 +17,18 @@ _logged: set[tuple[Any, str]] = set()
 _LIBRARIES = str(Path(torch.__file__).parent), str(Path(__file__).parents[1])
 
 
+def serves(op: Any, args: Any, kwargs: Any) -> bool:
+    """A write would go to a copy, and each rank would draw other random numbers."""
+    is_random = torch.Tag.nondeterministic_seeded in op.tags
+    return not (
+        op._schema.is_mutable or (is_random and names.bind(op, args, kwargs).get("dropout_p", 1))
+    )
+
+
 def run_whole(op: Any, args: Any, kwargs: Any, is_logged: bool = True) -> Any:
     inputs = specs.dtensors_in(args, kwargs)
     mesh, is_split = inputs[0].device_mesh, any(map(specs.splits_of, inputs))
-    if op._schema.is_mutable or torch.Tag.nondeterministic_seeded in op.tags:
+    if not serves(op, args, kwargs):
         raise refusal(op, inputs)
     if is_split and is_logged:
         _log_once(op, inputs)
@@ -28,6 +36,8 @@ def run_whole(op: Any, args: Any, kwargs: Any, is_logged: bool = True) -> Any:
     results = op(*whole[0], **whole[1])
 
     def wrap(result: Tensor) -> DTensor:
+        if result.layout != torch.strided:
+            raise refusal(op, inputs)
         if op.is_view and is_split:
             result.untyped_storage().fused_gather_copied_by = op  # type: ignore[attr-defined]
         spec = specs.make_spec(mesh, [Replicate()] * mesh.ndim, result)
@@ -50,22 +60,14 @@ def refusal(op: Any, inputs: list[DTensor]) -> NotImplementedError:
     )
 
 
-def explain_refusal(original: Any, op: Any, args: Any, kwargs: Any) -> Any:
+def as_strided(original: Any, op: Any, args: Any, kwargs: Any) -> Any:
+    """It reads memory, which only a replica has all of."""
     try:
         return original(op, args, kwargs)
     except RuntimeError as error:
+        if args[0]._spec.is_replicated() and args[0].stride() == args[0]._local_tensor.stride():
+            return run_whole(op, args, kwargs)
         raise refusal(op, specs.dtensors_in(args)) from error
-
-
-def refuse_lost_write(original: Any, dispatcher: Any, op: Any, args: Any, *rest: Any) -> Any:
-    if op._schema.is_mutable and isinstance(target := args[0], DTensor) and target._is_view():
-        storage = target._local_tensor.untyped_storage()
-        if view := getattr(storage, "fused_gather_copied_by", None):
-            raise RuntimeError(
-                f"{op} writes to a view that {view} had to gather, so the sharded tensor would "
-                "not change; write to that tensor itself, or to a clone() of the view"
-            )
-    return original(dispatcher, op, args, *rest)
 
 
 def _describe(inputs: list[DTensor]) -> str:

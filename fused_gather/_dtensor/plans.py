@@ -36,7 +36,8 @@ def plan_or_run(
         return original(dispatcher, op, args, kwargs, *rest, **options)
 
     mesh = inputs[0].device_mesh
-    if mesh.get_coordinate() is None or names.local_tensor_mode() is not None:
+    is_handled = op in dispatcher._custom_op_handlers  # which then wants a plan
+    if is_handled or mesh.get_coordinate() is None or names.local_tensor_mode() is not None:
         return plan()
     is_symbolic = any(names.is_symbolic(size) for each in inputs for size in each.shape)
     for each in inputs if is_symbolic else ():
@@ -46,13 +47,14 @@ def plan_or_run(
             return outcome
     try:
         best = _with_few_guards(plan, inputs) if is_symbolic else plan()
-    except RuntimeError:
+    except RuntimeError as error:
+        if op.namespace != "aten" and isinstance(error, NotImplementedError):
+            raise fallback.refusal(op, inputs) from error  # it might communicate or keep state
         if op.namespace != "aten" or any(each.device_mesh != mesh for each in inputs):
             raise
         return fallback.run_whole(op, args, kwargs)
-    if isinstance(best, names.OutputSharding) and empty_shards.may_fail(
-        op, _inputs_of(best, inputs)
-    ):
+    may_fail = isinstance(best, names.OutputSharding) and fallback.serves(op, args, kwargs)
+    if may_fail and empty_shards.may_fail(op, _inputs_of(best, inputs)):
         return empty_shards.run_whole(op, args, kwargs, best.output_spec)
     return best
 

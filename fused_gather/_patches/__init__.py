@@ -5,6 +5,7 @@ import warnings
 
 import torch
 
+from fused_gather._ops import anchors
 from fused_gather._patches.table import PATCHES, Patch
 from fused_gather._torch import NEWEST_TORCH, SUPPORTED_TORCH, TORCH_VERSION, Unsupported, names
 
@@ -23,8 +24,9 @@ def check(features: set[str]) -> None:
 
 
 def switch_to(features: set[str]) -> None:
+    kept = features | ({"gather_batch"} if anchors.nodes else set())  # their backward is to come
     for patch in reversed(PATCHES):
-        if patch in _applied and patch.feature not in features:
+        if patch in _applied and patch.feature not in kept:
             _applied.remove(patch)
             patch.change.undo()
     _apply(features)
@@ -33,6 +35,11 @@ def switch_to(features: set[str]) -> None:
 def apply_for_compiler() -> None:
     check(FOR_COMPILER if names.inductor_config.freezing else {"compile"})
     _apply(FOR_COMPILER)
+
+
+def apply_for_anchors() -> None:
+    check({"gather_batch"})
+    _apply({"gather_batch"})
 
 
 def _apply(features: set[str]) -> None:

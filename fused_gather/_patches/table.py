@@ -21,14 +21,16 @@ from fused_gather._dtensor import (
     reductions,
     shims,
     styles,
+    writes,
 )
+from fused_gather._ops import anchors
 from fused_gather._torch import OLDEST_TORCH, TORCH_VERSION, names
 from fused_gather._torch.patch import Change, Entries, Flag, Rebind, Setting, SwapCode, Wrap
 
 
 @dataclass(frozen=True)
 class Patch:
-    # "compile" or "freezing" of one of our ops, "enable", or one of enable()'s options.
+    # "compile" or "freezing" of our ops, "gather_batch", "enable" or one of its options.
     feature: str
     # The scenario of tests/patches/scenarios that fails without it.
     test: str
@@ -89,6 +91,9 @@ PATCHES = [
         f"{_INDUCTOR}.constant_folding:ConstantFolder._deduce_value", "self, node",
         passes.never_fold)),
 
+    Patch("gather_batch", "rank_without_rows", Wrap(
+        "torch.autograd:_engine_run_backward", "t_outputs, args, kwargs", anchors.add_to_inputs)),
+
     Patch("enable", "gather", Wrap(
         f"{_SHARD}._to_replicate_tensor", f"{_ON_MESH}, current_logical_shape",
         placements.to_replicate_tensor)),
@@ -98,7 +103,7 @@ PATCHES = [
     Patch("enable", "all_to_all", Wrap(
         f"{_SHARD}._to_new_shard_dim", f"{_ON_MESH}, current_logical_shape, new_shard_dim",
         placements.to_new_shard_dim)),
-    Patch("enable", "take_shard", Wrap(
+    Patch("enable", "replicate_to_shard", Wrap(
         f"{_SHARD}._replicate_to_shard", f"{_ON_MESH}, shard_index",
         placements.replicate_to_shard)),
     Patch("enable", "shard_size", Wrap(
@@ -111,13 +116,13 @@ PATCHES = [
         f"{_DISPATCHER}._propagate_op_sharding_dispatch_slow_path",
         "self, op_call, args, kwargs, ...", plans.plan_or_run)),
     Patch("enable", "write_to_gathered_view", Wrap(
-        f"{_DISPATCHER}._dispatch_fast_path_python_tail", "self, op_call, args, ...",
-        fallback.refuse_lost_write)),
+        f"{_DISPATCHER}._dispatch_fast_path_python_tail",
+        "self, op_call, args, kwargs, compute_mesh, output_sharding, ...", writes.finish)),
     Patch("enable", "handled_ops", Entries(
         f"{_TENSOR}:DTensor._op_dispatcher._custom_op_handlers",
         dict.fromkeys(reductions.SEARCHES, reductions.search)
         | dict.fromkeys(convolutions.OPS, convolutions.convolve)
-        | {aten.as_strided.default: fallback.explain_refusal})),
+        | {aten.as_strided.default: fallback.as_strided})),
     Patch("enable", "growing_batch", Wrap(
         f"{_TENSOR}._ops.utils:is_tensor_shardable", "shape, spec, ...", plans.is_shardable),
         saves="one graph for batches shorter and longer than the mesh"),

@@ -86,7 +86,6 @@ EffectType = find("torch._library.effects:EffectType")
 is_zero_tensor = find("torch:Tensor._is_zerotensor")
 is_func_wrapper = find("torch._C._functorch:is_functorch_wrapped_tensor")
 DisableFuncTorch = find("torch._C:_DisableFuncTorch")
-run_backward = find("torch.autograd:_engine_run_backward")
 
 # Derivatives
 SingleLevelFunction = find("torch.autograd.function:_SingleLevelFunction")
@@ -110,6 +109,7 @@ TensorMeta = find("torch.distributed.tensor._dtensor_spec:TensorMeta")
 OpSchema = find("torch.distributed.tensor._op_schema:OpSchema")
 OutputSharding = find("torch.distributed.tensor._op_schema:OutputSharding")
 redistribute_local_tensor = find("torch.distributed.tensor._redistribute:redistribute_local_tensor")
+correct_aliasing = find("torch.utils._python_dispatch:return_and_correct_aliasing")
 mesh_resources = find("torch.distributed.device_mesh:_mesh_resources")
 
 

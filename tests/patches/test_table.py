@@ -44,7 +44,7 @@ def run(world, patch, left_out=None):
         mock.patch.dict(os.environ, world.environment, TORCHINDUCTOR_CACHE_DIR=cache),
     ):
         try:
-            if patch.feature not in _patches.FOR_COMPILER:
+            if scenario_of(patch) in vars(dtensor).values():
                 fused_gather.enable(**{patch.feature: True} if patch.feature != "enable" else {})
             scenario_of(patch)(world)
         finally:
@@ -82,17 +82,11 @@ def test_two_ranks_fail_without_the_patch(world, index):
     check(world, index)
 
 
-@patches_for(4)
-@on_ranks(4, paths=("staged",))
-def test_four_ranks_fail_without_the_patch(world, index):
-    check(world, index)
-
-
 def test_how_many_there_are():
     """On the newest torch. Older ones have faults of their own."""
     wraps = [p for p in _patches.PATCHES if isinstance(p.change, Wrap) and p.before is None]
     assert sum(patch.feature in _patches.FOR_COMPILER for patch in wraps) <= 7
-    assert sum(patch.feature != "exchange_sizes" for patch in wraps) <= 24
+    assert sum(patch.feature not in ("exchange_sizes", "gather_batch") for patch in wraps) <= 24
     assert sum(isinstance(patch.change, SwapCode) for patch in wraps) <= 2
 
 

@@ -10,10 +10,22 @@ from torch._inductor.fx_passes import node_runtime_estimation
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._triton import has_triton_package
 
-from fused_gather import _patches, gather_unpad, take_shard
+from fused_gather import _patches, gather_batch, gather_unpad, take_shard
 from tests.support import pipelines
 from tests.support.compiling import Recorder, calls, last_graph, stop_at
 from tests.support.gpu_codegen import compile_as_on_a_gpu
+from tests.support.transports import profiled_names
+
+
+def rank_without_rows(world):
+    """Both ranks make a pass that needs no leaf, so that neither waits for the other."""
+    weight = torch.ones(3, requires_grad=True)
+    loss = (gather_batch(torch.ones(1 - world.rank, 3, requires_grad=True)) * weight).sum()
+    names = profiled_names(lambda: torch.autograd.grad(loss, weight))
+    assert "fused_gather::_reduce_scatter" in names
+
+
+rank_without_rows.num_ranks = 2
 
 
 def _twice(x):

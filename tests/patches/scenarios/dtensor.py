@@ -27,10 +27,11 @@ def real_ranks(size):
     return mark
 
 
-def _one_graph(world, function, placement, shapes=SEQUENCES, backend="aot_eager"):
-    compiled = torch.compile(function, backend=backend, dynamic=True, fullgraph=True)
+def _one_graph(world, function, placement, shapes=SEQUENCES, backend="aot_eager", dynamic=True):
+    compiled = torch.compile(function, backend=backend, dynamic=dynamic, fullgraph=True)
     for step, shape in enumerate(shapes):
         x = placed(world, world.data(*shape), placement).requires_grad_()
+        torch._dynamo.maybe_mark_dynamic(x, 0)
         with one_graph_after(step):
             compiled(x)
 
@@ -42,7 +43,7 @@ def _redistribute(source, target, world):
 gather = functools.partial(_redistribute, Shard(1), Replicate())
 reduce_scatter = functools.partial(_redistribute, Partial(), Shard(1))
 all_to_all = functools.partial(_redistribute, Shard(1), Shard(0))
-take_shard = functools.partial(_redistribute, Replicate(), Shard(1))
+replicate_to_shard = functools.partial(_redistribute, Replicate(), Shard(1))
 
 
 def shard_size(world):
@@ -50,19 +51,19 @@ def shard_size(world):
 
 
 def local_gradient(world):
-    _one_graph(world, lambda x: x.to_local().sin(), Shard(1))
+    _one_graph(world, lambda x: x.to_local().transpose(0, 1).contiguous(), Shard(1))
 
 
 def growing_batch(world):
-    weight = world.distribute(world.data(4, 6), Shard(1))
-    _one_graph(world, lambda x: x @ weight, Replicate(), [(2, 4), (9, 4)])
+    weight = world.distribute(world.data(4, 16), Shard(1))
+    _one_graph(world, lambda x: x @ weight, Replicate(), [(2, 4), (9, 4)], dynamic=None)
 
 
 growing_batch.fake_ranks = 8
 
 
 def _replicated(function, world):
-    weight, recorder = world.distribute(world.data(4, 4), Replicate()), Recorder()
+    weight, recorder = nn.Parameter(world.distribute(world.data(4, 4), Replicate())), Recorder()
     _one_graph(world, lambda x: function(x, weight), Shard(1), backend=recorder)
     assert not calls(recorder.forward[0], "all_gather")
 
@@ -71,13 +72,14 @@ replicated_linear = functools.partial(_replicated, F.linear)
 replicated_matmul = functools.partial(_replicated, torch.matmul)
 
 
-@real_ranks(4)
 def flattened_mesh(world):
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner"))
     mesh._flatten()
-    # Each rank's check of its own rows would leave its peers waiting.
     x = distribute_tensor(torch.arange(10.0), mesh, [Shard(0), Shard(0)], src_data_rank=None)
-    assert_close(x.full_tensor(), torch.arange(10.0))
+    assert_close(x.full_tensor()[8:], x.to_local())
+
+
+flattened_mesh.fake_ranks = 4
 
 
 @real_ranks(2)
