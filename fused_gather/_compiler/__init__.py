@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from fused_gather import _groups
-from fused_gather._compiler import cache_key, lowering, slot_fusion
+from fused_gather._compiler import cache_key, exports, lowering, slot_fusion
 from fused_gather._native import native
 from fused_gather._ops import fakes, ops
 from fused_gather._ops.row import Call
@@ -28,6 +28,8 @@ def _prepare(call: Call) -> None:
     """A fake is the first that a compiler sees of an op, before its caches and its lowerings."""
     if call.row.op is ops._pad_shard.default:
         slot_fusion.register()
+    if compiler.is_exporting() and isinstance(call.input, names.FakeTensor):
+        exports.ours.add(call.input.fake_mode)
     if call.row.is_started:
         lowering.register_with_inductor(call.row.op)
     if call.row.started is not None:

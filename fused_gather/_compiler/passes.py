@@ -83,12 +83,15 @@ def pin_to_the_backward(graph: fx.Graph) -> None:
     recomputed: set[fx.Node] = set()
     for node in graph.nodes:
         is_torchs = getattr(node.target, "namespace", None) == "_c10d_functional"
-        if not (is_torchs or IDENTITY in node.meta or recomputed & set(node.all_input_nodes)):
+        is_needed = IDENTITY in node.meta or recomputed & set(node.all_input_nodes)
+        if not (is_torchs or is_needed):
             continue
+        # The backward of an autograd.Function has no tag.
+        tag = node.meta.get("partitioner_tag", "is_backward" if is_needed else None)
         is_size = isinstance(node.meta.get("val"), int | torch.SymInt)
         if must_recompute(node):
             recomputed.add(node)
-        elif node.meta.get("partitioner_tag") == "is_backward" and not is_size:
+        elif tag == "is_backward" and not is_size:
             node.meta["partitioner_tag"] = "must_be_in_backward"
 
 

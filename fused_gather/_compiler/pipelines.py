@@ -25,7 +25,7 @@ from fused_gather._torch import compiler, names
 def are_on(group_name: str) -> bool:
     return (
         names.inductor_config._micro_pipeline_tp
-        and not compiler.is_exporting()
+        and (not compiler.is_exporting() or compiler.is_packaging())
         and names.find("torch.distributed._symmetric_memory").is_symm_mem_enabled_for_group(
             group_name
         )
@@ -145,8 +145,9 @@ def _expose_producer(order: RowsFirst, pack: fx.Node, given: dict[str, Any]) -> 
         return
 
     shape, size = list(value(full).shape), order.lengths[order.dim]
-    checked = shape_with(shape, order.dim, own_rows), order.dim, size, value(full).device
-    builder.call(pack, ops._check_shard.default, *checked, given["group_name"])
+    if compiler.is_packaging():  # which no guard ties to this rank
+        checked = shape_with(shape, order.dim, own_rows), order.dim, size, value(full).device
+        builder.call(pack, ops._check_shard.default, *checked, given["group_name"])
     users = list(wait.users)
     _resend(order, start, wait, product)
     steps = order.from_front(chunk_rows(size, order.num_ranks), own_rows, shape[-1])

@@ -45,6 +45,8 @@ def plan_or_run(
     for rule in _RULES:
         if (outcome := rule(op, args, kwargs)) is not None:
             return outcome
+    if is_symbolic and _is_slow_to_plan(dispatcher.sharding_propagator, op, inputs):
+        return fallback.run_whole(op, args, kwargs)
     try:
         best = _with_few_guards(plan, inputs) if is_symbolic else plan()
     except RuntimeError as error:
@@ -57,6 +59,14 @@ def plan_or_run(
     if may_fail and empty_shards.may_fail(op, _inputs_of(best, inputs)):
         return empty_shards.run_whole(op, args, kwargs, best.output_spec)
     return best
+
+
+def _is_slow_to_plan(planner: Any, op: Any, inputs: list[DTensor]) -> bool:
+    """For an op with no strategy, torch traces its decomposition at every mix of placements."""
+    tables = planner.op_strategy_funcs, planner.op_single_dim_strategy_funcs, planner.op_to_rules
+    if op.namespace != "aten" or op._schema.is_mutable or any(op in each for each in tables):
+        return False
+    return len(inputs) > 3 or all(each._spec.is_replicated() for each in inputs)
 
 
 def _inputs_of(plan: Any, given: list[DTensor]) -> Any:

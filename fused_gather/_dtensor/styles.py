@@ -19,7 +19,10 @@ from torch.distributed.tensor.parallel import (
     ParallelStyle,
     PrepareModuleInput,
     PrepareModuleInputOutput,
+    SequenceParallel,
 )
+
+from fused_gather._torch import names
 
 _parent: contextvars.ContextVar[nn.Module | None] = contextvars.ContextVar("parent", default=None)
 
@@ -49,6 +52,18 @@ def _after(layouts: Sequence[Any] | None, module: nn.Module, inputs: Any, output
     if type(outputs) in (tuple, list):
         return type(outputs)(_localize(outputs, layouts))
     return _localize([outputs], layouts)[0]
+
+
+def _after_norm(head_dim: int | None, module: nn.Module, inputs: Any, output: Any) -> Any:
+    """Plans use SequenceParallel for a norm of each head too, amid attention's plain tensors."""
+    if isinstance(output, DTensor) and (output.dim() > 3 or output.size(-1) == head_dim):
+        n, dims = (
+            output.device_mesh.size(),
+            [p.dim for p in output.placements if isinstance(p, Shard)],
+        )
+        if all([names.statically_known_true(output.size(dim) % n == 0) for dim in dims]):
+            return output.to_local()
+    return _after(None, module, inputs, output)
 
 
 def _before(layouts: Any, keywords: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -84,6 +99,9 @@ def parallelize(
         if isinstance(part, PrepareModuleInput):
             hook = functools.partial(_before, part.input_layouts, part.input_kwarg_layouts)
             module.register_forward_pre_hook(hook, with_kwargs=True)
+        elif isinstance(part, SequenceParallel):
+            head_dim = getattr(_parent.get(), "head_dim", None)
+            module.register_forward_hook(functools.partial(_after_norm, head_dim))
         else:
             layouts = getattr(part, "output_layouts", None)
             module.register_forward_hook(functools.partial(_after, layouts))

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from fused_gather._compiler import cache_key, hooks, passes, schedule, tiling
+from fused_gather._compiler import cache_key, exports, hooks, passes, schedule, tiling
 from fused_gather._dtensor import (
     context_parallel,
     convolutions,
@@ -66,6 +66,8 @@ PATCHES = [
         schedule.keep_ranks_in_step)),
     Patch("compile", "cached_transport", Setting(
         "torch.compiler.config:cache_key_tag", cache_key.add_to_tag, cache_key.remove_from_tag)),
+    Patch("compile", "exported_squeeze", Entries(
+        "torch._decomp:decomposition_table", {aten.squeeze.dims: exports.refuse_unknown_squeeze})),
     Patch("compile", "narrow_copies", Setting(
         f"{_INDUCTOR}.config:joint_custom_pre_pass", hooks.with_rewrites, hooks.unchain),
         saves="moving the copies around a matmul, and async TP at uneven lengths,"),
@@ -126,9 +128,6 @@ PATCHES = [
     Patch("enable", "growing_batch", Wrap(
         f"{_TENSOR}._ops.utils:is_tensor_shardable", "shape, spec, ...", plans.is_shardable),
         saves="one graph for batches shorter and longer than the mesh"),
-    Patch("enable", "growing_batch", Wrap(
-        f"{_TENSOR}._ops._matrix_ops:is_tensor_shardable", "shape, spec, ...", plans.is_shardable),
-        saves="one graph for batches shorter and longer than the mesh", before=(2, 14)),
     *(Patch("enable", f"replicated_{op.overloadpacket.__name__}", Entries(
         f"torch:ops.{op}.py_kernels", {_COMPOSITE: partial(linear.decompose, op)}, adds_keys=True),
         saves="multiplying a shard by a replicated weight without a gather")

@@ -191,6 +191,15 @@ class Flag(Change):
         return getattr(self.owner, self.name)
 
 
+@dataclass
+class _Entry:
+    replacement: Callable[..., Any]
+    original: Any
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.replacement(self.original, *args, **kwargs)
+
+
 @dataclass(eq=False)
 class Entries(Change):
     """Wraps entries in one of torch's tables of functions. The original is None for a new one."""
@@ -202,22 +211,19 @@ class Entries(Change):
     def apply(self) -> None:
         table = getattr(self.owner, self.name)
         for key, replacement in self.replacements.items():
-            if not self._is_ours(table, key) and (key in table or self.adds_keys):
-                table[key] = functools.partial(replacement, table.get(key))
+            if not isinstance(table.get(key), _Entry) and (key in table or self.adds_keys):
+                table[key] = _Entry(replacement, table.get(key))
         self._forget()
 
     def undo(self) -> None:
         table = getattr(self.owner, self.name)
-        for key in [key for key in self.replacements if self._is_ours(table, key)]:
-            if (original := table.pop(key).args[0]) is not None:
+        for key in [key for key in self.replacements if isinstance(table.get(key), _Entry)]:
+            if (original := table.pop(key).original) is not None:
                 table[key] = original
         self._forget()
 
     def is_applied(self) -> bool:
-        return any(self._is_ours(getattr(self.owner, self.name), key) for key in self.replacements)
-
-    def _is_ours(self, table: dict[Any, Any], key: Any) -> bool:
-        return getattr(table.get(key), "func", None) is self.replacements[key]
+        return any(isinstance(each, _Entry) for each in getattr(self.owner, self.name).values())
 
     def _forget(self) -> None:
         """An op remembers which of its kernels it chose."""

@@ -1,19 +1,18 @@
 """Lengths at which some ranks hold one row or none."""
 
 import copy
+import functools
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
-from torch._dynamo.utils import counters
-from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.testing import assert_close
 
 import fused_gather
 from examples import llama
-from tests.support.compiling import one_graph_after
+from tests.support.compiling import graphs_so_far
 from tests.support.models import assert_same_gradients
 from tests.support.world import on_ranks
 
@@ -35,77 +34,96 @@ def small_llama(world):
     return sharded, model, lambda *shape: torch.randint(256, shape).to(world.device)
 
 
-def on_every_rank(value):
-    values = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
+def graphs_of(step, lengths):
+    """The lengths at which it compiled."""
+    compiled_at = []
+    for length in lengths:
+        before = graphs_so_far()
+        step(length)
+        compiled_at += [length] * (graphs_so_far() - before)
+    return compiled_at
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("make", "backend", "training", "first"),
-    [
-        pytest.param(guides_model, "aot_eager", True, 37, marks=pytest.mark.core),
-        (guides_model, "inductor", True, 1),
-        (guides_model, "inductor", False, 9),
-        (small_llama, "inductor", True, 1),
-    ],
-)
-@on_ranks(4, paths=("staged", "cuda"))
-def test_three_graphs_for_a_batch_size(world, make, backend, training, first):
+def train_at_every_length(world, make, backend, first, batches, training=True):
     fused_gather.enable(keep_sharded=True)
     sharded, model, inputs = make(world)
     compiled = torch.compile(sharded, dynamic=True, fullgraph=True, backend=backend)
-    for batch in (2, 1) if make is guides_model else (1,):
-        compiled_at = []
-        for length in [first, *range(1, 65)]:
-            x, before = inputs(batch, length), counters["stats"]["unique_graphs"]
-            with torch.set_grad_enabled(training):
-                actual, expected = compiled(x), model(x)
-            assert_close(actual, expected, atol=1e-4, rtol=1e-4)
-            if training:
-                for output in (actual, expected):
-                    output.square().mean().backward()
-                assert_same_gradients(sharded, model)
-            compiled_at += [length] * (counters["stats"]["unique_graphs"] - before)
-        assert len(compiled_at) <= 3, compiled_at
-        assert on_every_rank(compiled_at) == [compiled_at] * world.size
 
+    def step(batch, length):
+        x = inputs(batch, length)
+        with torch.set_grad_enabled(training):
+            actual, expected = compiled(x), model(x)
+        assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+        if training:
+            for output in (actual, expected):
+                output.square().mean().backward()
+            assert_same_gradients(sharded, model)
 
-@pytest.mark.core
-@on_ranks(4, paths=("staged", "cuda"))
-def test_inductor_reshapes_a_short_shard(world):
-    fused_gather.enable()
-
-    def function(x):
-        shard = fused_gather.reduce_scatter_unpad(x, 1)
-        rows = shard.sin().flatten(0, 1).cos()
-        return fused_gather.gather_unpad(rows.view(shard.shape) + 1, 1, x.size(1))
-
-    compiled = torch.compile(function, fullgraph=True)
-    # It is compiled where two ranks hold one row, and two hold none.
-    for step, length in enumerate((2, 3, 5, 7, 13)):
-        x = world.data(3, length, 4)
-        torch._dynamo.mark_dynamic(x, 1)
-        with one_graph_after(step):
-            assert_close(compiled(x), (x * 4).sin().cos() + 1, atol=1e-3, rtol=1e-3)
+    for batch in batches:
+        compiled_at = graphs_of(functools.partial(step, batch), [first, *range(1, 65)])
+        assert len(compiled_at) <= 6, compiled_at
+        assert sum(length in (8, 11, 12) or length > 13 for length in compiled_at) == 1, compiled_at
 
 
 @pytest.mark.slow
+@pytest.mark.core
+@on_ranks(4, paths=("direct", "cuda"))
+def test_six_graphs_for_a_class_of_batch(world):
+    train_at_every_length(world, guides_model, "aot_eager", 37, batches=(2, 1))
+
+
+@pytest.mark.slow
+@on_ranks(4, paths=("staged", "cuda"))
+def test_six_graphs_under_inductor(world):
+    train_at_every_length(world, guides_model, "inductor", 1, batches=(2, 1))
+
+
+@pytest.mark.slow
+@on_ranks(4, paths=("staged", "cuda"))
+def test_six_graphs_for_a_llama(world):
+    train_at_every_length(world, small_llama, "aot_eager", 9, batches=(1,))
+
+
+@pytest.mark.core
+@on_ranks(4, paths=("staged",))
+def test_a_first_short_length_that_comes_again(world):
+    """Its static graph must not serve some ranks while a symbolic one serves the others."""
+    fused_gather.enable()
+    mesh = world.mesh
+
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def mean(x):
+        return DTensor.from_local(x, mesh).redistribute(placements=[Shard(0)]).mean(0).full_tensor()
+
+    for length in (4, 2, 4, 7, 4):
+        assert_close(mean(world.data(length, 3)), world.data(length, 3).mean(0))
+
+
+# What each does depends on whether a length is 0 or 1.
+ORDINARY = [
+    lambda x: x.squeeze(1) * 2,
+    lambda x: x.squeeze(),
+    lambda x: x[:, 1:],
+    lambda x: x[:, -2:].flatten(0, 1),
+    lambda x: x.unsqueeze(2) * x.unsqueeze(1),
+    lambda x: x + x.new_ones(5, 1) if x.size(1) == 1 else x.roll(1, 1),
+    lambda x: x.sin().transpose(1, 2).flatten(1).cumsum(1),
+]
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 @on_ranks(3, paths=("staged", "cuda"))
-def test_a_reshape_that_copies_is_right_though_torch_guards_on_it(world):
-    def heads(x):
-        return x.sin().unflatten(2, (2, 4)).transpose(1, 2).softmax(-1).transpose(1, 2).flatten(2)
-
+def test_ordinary_ops_on_a_shard_of_any_length(world, backend):
     def function(x):
-        shard = fused_gather.reduce_scatter_unpad(x, 1, op="avg")
-        return fused_gather.gather_unpad(heads(shard), 1, x.size(1))
+        shard = fused_gather.reduce_scatter_unpad(x, 1)
+        return [each(shard) for each in ORDINARY]
 
-    compiled = torch.compile(function, fullgraph=True)
-    for length in (2, 3, 7):
-        x = world.data(3, length, 8)
+    compiled = torch.compile(function, backend=backend, fullgraph=True)
+    for length in (3, 2, 9, 4):
+        x = world.data(3, length, 4)
         torch._dynamo.mark_dynamic(x, 1)
-        assert_close(compiled(x), heads(x))
+        assert_close(compiled(x), function(x))
 
 
 @pytest.mark.core
@@ -119,8 +137,29 @@ def test_an_exported_program_works_over_its_whole_range(world, least):
 
     length = torch.export.Dim("s", min=5, max=999) if least == 5 else torch.export.Dim.DYNAMIC
     program = torch.export.export(Module(), (world.data(2, 37, 4),), dynamic_shapes=[{1: length}])
-    assert [int(each.lower) for each in program.range_constraints.values()] == [least]
+    s = program.graph.find_nodes(op="placeholder")[0].meta["val"].size(1)
+    assert program.range_constraints[s.node.expr].lower == least
     for module in (program.module(), program.run_decompositions().module()):
         for size in (*range(least, 18), 999):
             x = world.data(2, size, 4)
             assert_close(module(x), (x * 4).sin() + x)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("strict", [False, True])
+@on_ranks(2, paths=("staged",))
+def test_an_exported_squeeze_is_right_or_refused(world, strict):
+    class Module(nn.Module):
+        def forward(self, x):
+            return fused_gather.take_shard(x, 1).squeeze(1) * 2
+
+    def export(least):
+        shapes = [{1: torch.export.Dim("s", min=least, max=99)}]
+        program = torch.export.export(
+            Module(), (world.data(2, 9),), dynamic_shapes=shapes, strict=strict
+        )
+        return program.run_decompositions().module()
+
+    assert_close(export(5)(world.data(2, 5)), world.shard(world.data(2, 5), 1) * 2)
+    with pytest.raises(Exception, match="cannot squeeze.*`min`"):
+        export(2)

@@ -13,6 +13,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import fused_gather
 from fused_gather import _patches
+from fused_gather._ops import anchors
 from fused_gather._torch.patch import SwapCode, Wrap
 from tests.patches.scenarios import compiler, dtensor
 from tests.support import world as worlds
@@ -48,6 +49,7 @@ def run(world, patch, left_out=None):
                 fused_gather.enable(**{patch.feature: True} if patch.feature != "enable" else {})
             scenario_of(patch)(world)
         finally:
+            anchors.nodes.clear()
             fused_gather.disable()
             torch.compiler.reset()
 

@@ -51,11 +51,11 @@ class _Stop(BaseException):
     """Inductor would wrap any other."""
 
 
-def stop_at(hook, function, *args, options=None, **keywords):
+def stop_at(hook, function, *args, options=None, read=lambda given: given, **keywords):
     """What Inductor hands to that hook of its config. No code is generated."""
 
     def stop(given):
-        raise _Stop(given)
+        raise _Stop(read(given))
 
     try:
         torch.compile(function, fullgraph=True, options={hook: stop} | (options or {}), **keywords)(

@@ -1,6 +1,8 @@
-"""Async tensor parallel on CPU ranks."""
+"""Ways to run and to count async tensor parallel's pipelines."""
 
 import contextlib
+import os
+from unittest import mock
 
 import torch
 from torch.distributed import _symmetric_memory as symm_mem
@@ -22,8 +24,20 @@ def stand_ins():
         yield
 
 
+@contextlib.contextmanager
+def running_on(world):
+    """The real pipelines on GPUs, which the ranks may share."""
+    with mock.patch.dict(os.environ, TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES="1"):
+        if world.device == "cuda":
+            symm_mem.enable_symm_mem_for_group(world.mesh.get_group().group_name)
+            symm_mem.enable_symm_mem_for_group(world.name)
+        with stand_ins() if world.device == "cpu" else contextlib.nullcontext():
+            yield
+
+
 def sent_by(function):
     """The pipelines and the plain collectives that it runs, in order."""
+    function()  # the profiler would also see the calls that compiling makes
     with torch.profiler.profile(record_shapes=True) as profile:
         function()
 
@@ -39,4 +53,7 @@ def sent_by(function):
 def count_pipelines(function):
     """How many gather, and how many reduce-scatter."""
     names = [name for name in sent_by(function) if name.startswith("symm_mem")]
-    return tuple(sum(kind in name for name in names) for kind in ("gather", "reduce_scatter"))
+    return tuple(
+        sum(kind in name.partition("::")[2] for name in names)
+        for kind in ("gather", "reduce_scatter")
+    )

@@ -39,18 +39,20 @@ def equal_inputs(world):
 
 
 @torch.no_grad()
+@torch._inductor.config.patch(freezing=True)
 def frozen_equal_inputs(world):
-    graph = last_graph(_twice, world.data(4, 4), options={"freezing": True})
+    graph = last_graph(_twice, world.data(4, 4))
     assert len(calls(graph, "all_gather")) == 2
 
 
 @torch.no_grad()
+@torch._inductor.config.patch(freezing=True)
 def frozen_weights(world):
     class Module(torch.nn.Linear):
         def forward(self, x):
             return gather_unpad(self.weight, 0, 8) * x
 
-    graph = last_graph(Module(4, 4), world.data(8, 4), options={"freezing": True})
+    graph = last_graph(Module(4, 4), world.data(8, 4))
     assert len(calls(graph, "all_gather")) == 1
 
 
@@ -93,6 +95,15 @@ def cached_transport(world):
         return counters["aot_autograd"]["autograd_cache_hit"] > before
 
     assert [is_hit(check) for check in "001"] == [False, True, False]
+
+
+def exported_squeeze(world):
+    class Module(torch.nn.Module):
+        def forward(self, x):
+            return take_shard(x, 0).squeeze(0)
+
+    with pytest.raises(Exception, match="cannot squeeze"):
+        torch.export.export(Module(), (world.data(9),), dynamic_shapes=[[torch.export.Dim.DYNAMIC]])
 
 
 def narrow_copies(world):

@@ -9,7 +9,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.experimental import local_map
 from torch.distributed.tensor.experimental._attention import context_parallel_unshard
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 from tests.support.compiling import Recorder, calls, one_graph_after
@@ -43,7 +44,16 @@ def _redistribute(source, target, world):
 gather = functools.partial(_redistribute, Shard(1), Replicate())
 reduce_scatter = functools.partial(_redistribute, Partial(), Shard(1))
 all_to_all = functools.partial(_redistribute, Shard(1), Shard(0))
-replicate_to_shard = functools.partial(_redistribute, Replicate(), Shard(1))
+
+
+def replicate_to_shard(world):
+    """The last rank is empty at both lengths."""
+    _one_graph(
+        world, lambda x: x.redistribute(placements=[Shard(1)]), Replicate(), [(7, 2), (7, 3)]
+    )
+
+
+replicate_to_shard.fake_ranks = 4
 
 
 def shard_size(world):
@@ -51,7 +61,10 @@ def shard_size(world):
 
 
 def local_gradient(world):
-    _one_graph(world, lambda x: x.to_local().transpose(0, 1).contiguous(), Shard(1))
+    def function(x):
+        return x.redistribute(placements=[Shard(1)]).unflatten(2, (2, 2)).to_local() * 2
+
+    _one_graph(world, function, Partial())
 
 
 def growing_batch(world):
@@ -150,16 +163,16 @@ def size_equals_a_symbol(world):
 
 
 def size_from_its_formula(world):
-    _one_graph(world, lambda x: x.transpose(0, 2).contiguous().unsqueeze(1).sum(0), Shard(1))
+    _one_graph(world, lambda x: (x @ x.mT).unsqueeze(0).sum(0), Replicate())
 
 
 def stray_lookup(world):
-    style, recorder = RowwiseParallel(input_layouts=Replicate()), Recorder()
-    table, ids = parallelize_module(nn.Embedding(24, 4), world.mesh, style), torch.arange(12)[None]
-    torch._dynamo.mark_dynamic(ids, 1)
-    with torch.no_grad():
-        torch.compile(table, fullgraph=True, backend=recorder)(ids)
-    assert len(calls(recorder.forward[0], "aten.embedding.default")) == 1
+    def look_up(table, ids):
+        table = DTensor.from_local(table, world.mesh, [Shard(0)])
+        return F.embedding(DTensor.from_local(ids, world.mesh), table).full_tensor()
+
+    traced = make_fx(look_up, tracing_mode="symbolic")(world.data(12, 4), torch.arange(5))
+    assert len(calls(traced.graph, "aten.embedding.default")) == 1
 
 
 def output_strides(world):
