@@ -41,6 +41,9 @@ def parallelize(model: Any, mesh: DeviceMesh) -> Any:
     plans = [(_encoder_layer if is_encoder else _decoder_layer)(layer) for layer in layers]
     for layer, plan in zip(layers, plans, strict=True):
         _check_gradients(layer, plan)
+    frozen = {
+        name for name, p in model.named_parameters(remove_duplicate=False) if not p.requires_grad
+    }
     for layer, plan in zip(layers, plans, strict=True):
         parallelize_module(layer, mesh, plan)
 
@@ -58,6 +61,8 @@ def parallelize(model: Any, mesh: DeviceMesh) -> Any:
     else:  # any other head is small, and stays unsharded
         join = PrepareModuleOutput(output_layouts=SEQUENCE, desired_output_layouts=WHOLE)
         parallelize_module(layers[-1].output if is_encoder else body.norm, mesh, join)
+    for name, parameter in model.named_parameters():  # some of torch's styles thaw them
+        parameter.requires_grad_(name not in frozen)
     return model
 
 

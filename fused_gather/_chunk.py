@@ -22,14 +22,15 @@ def shard_extent(size: int, num_ranks: int, rank: int) -> tuple[int, int]:
         return min(size - start, rows), start
     if names.statically_known_true(rows * num_ranks == size):
         return rows, rank * rows
-    left, last = size - rank * rows, size - (num_ranks - 1) * rows
-    own, start = torch.sym_max(torch.sym_min(left, rows), 0), torch.sym_min(size, rank * rows)
     if compiler.is_exporting():
+        own, start = _clamped_extent(size, rows, rank)
         return _as_unknown(own, 2 if names.statically_known_true(size > num_ranks**2) else 0), start
     # One guard, alike on all ranks and true for every size > num_ranks ** 2, keeps min and max out
     # of all later shapes.
+    last = _left(size, rows, num_ranks - 1)
     if names.guard_or_false(last >= 2):
         return (rows if rank < num_ranks - 1 else last), rank * rows
+    left = _left(size, rows, rank)
     # Torch would guard on 0 and 1 in any case, and treats them best as constants.
     if names.guard_or_false(left <= 0):
         return 0, size
@@ -37,7 +38,19 @@ def shard_extent(size: int, num_ranks: int, rank: int) -> tuple[int, int]:
         return 1, rank * rows
     if names.guard_or_false(left >= rows):
         return rows, rank * rows
-    return (left, rank * rows) if names.guard_or_false(left < rows) else (own, start)
+    if names.guard_or_false(left < rows):
+        return left, rank * rows
+    return _clamped_extent(size, rows, rank)
+
+
+def _left(size: int, rows: int, rank: int) -> int:
+    # Torch's tracer would take `size - 0` for the source of `size`, and go round in circles.
+    return size - rank * rows if rank else size
+
+
+def _clamped_extent(size: int, rows: int, rank: int) -> tuple[int, int]:
+    own = torch.sym_max(torch.sym_min(_left(size, rows, rank), rows), 0)
+    return own, torch.sym_min(size, rank * rows)
 
 
 def _as_unknown(length: int, least: int) -> int:
@@ -52,7 +65,7 @@ def has_shard_under(least: int, size: int, splits: Sequence[int]) -> bool:
     if not splits:
         return False
     rows = chunk_rows(size, splits[0])
-    last = size - (splits[0] - 1) * rows
+    last = _left(size, rows, splits[0] - 1)
     if not names.guard_or_false(last >= least):
         return True
     return has_shard_under(least, rows, splits[1:]) or has_shard_under(least, last, splits[1:])

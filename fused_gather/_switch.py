@@ -72,7 +72,7 @@ def _switch_to(options: _Options | None) -> None:
         plans.forget_plans()
         guards.first_symbolic.clear()
     # A DTensor's graph needs the compiler's patches even if it holds no op of ours.
-    _patches.switch_to(features and features | _patches.FOR_COMPILER)
+    _patches.switch_to(features and features | {"compile"})
     from_local.is_asked_for = "exchange_sizes" in features
     _options = options
 

@@ -49,8 +49,10 @@ def run_whole(op: Any, args: Any, kwargs: Any, is_logged: bool = True) -> Any:
 def _whole(tensor: DTensor) -> Tensor:
     """In the order of dims that its strides claim, on which a later view relies."""
     local = specs.gather(tensor)._local_tensor
-    if not specs.splits_of(tensor) or tensor.is_contiguous():
+    if not specs.splits_of(tensor):
         return local
+    if tensor.is_contiguous():
+        return local.contiguous()
     return torch.empty_like(local.new_empty_strided(local.shape, tensor.stride())).copy_(local)
 
 
@@ -61,13 +63,22 @@ def refusal(op: Any, inputs: list[DTensor]) -> NotImplementedError:
 
 
 def as_strided(original: Any, op: Any, args: Any, kwargs: Any) -> Any:
-    """It reads memory, which only a replica has all of."""
+    """Torch calls it for a compiled function's result that is a view of an input. The offset is
+    then always 0, which is sure to be true only of a view that reaches the last element."""
     try:
         return original(op, args, kwargs)
-    except RuntimeError as error:
-        if args[0]._spec.is_replicated() and args[0].stride() == args[0]._local_tensor.stride():
-            return run_whole(op, args, kwargs)
-        raise refusal(op, specs.dtensors_in(args)) from error
+    except RuntimeError:
+        tensor, size, stride, offset = names.bind(op, args, kwargs).values()
+    last = sum((length - 1) * step for length, step in zip(size, stride, strict=True))
+    is_dense = tensor.is_contiguous() and (
+        specs.splits_of(tensor) or tensor._local_tensor.is_contiguous()
+    )
+    if is_dense and (offset is None or (offset == 0 and last == tensor.numel() - 1)):
+        return run_whole(op, (tensor, size, stride), {})
+    raise NotImplementedError(
+        f"{op} cannot run on {_describe([tensor])}; run it on full_tensor(), or if a compiled "
+        "function returns a view of its input, return a clone() of that"
+    )
 
 
 def _describe(inputs: list[DTensor]) -> str:

@@ -4,6 +4,7 @@ Where the planner is wrong at an uneven length a rule takes the op, and where it
 op runs on whole tensors. All this reads only placements and global sizes, so the ranks agree.
 """
 
+import contextlib
 import contextvars
 import math
 from collections.abc import Callable, Sequence
@@ -45,10 +46,14 @@ def plan_or_run(
     for rule in _RULES:
         if (outcome := rule(op, args, kwargs)) is not None:
             return outcome
-    if is_symbolic and _is_slow_to_plan(dispatcher.sharding_propagator, op, inputs):
+    # For any other op torch traces its decomposition at every mix of placements. That takes minutes
+    # for many symbolic inputs, and must stay out of the graph.
+    is_searched = names.are_we_tracing() and not _has_strategy(dispatcher.sharding_propagator, op)
+    if is_searched and is_symbolic and len(inputs) > 3 and fallback.serves(op, args, kwargs):
         return fallback.run_whole(op, args, kwargs)
     try:
-        best = _with_few_guards(plan, inputs) if is_symbolic else plan()
+        with names.disable_tracing() if is_searched else contextlib.nullcontext():
+            best = _with_few_guards(plan, inputs) if is_symbolic else plan()
     except RuntimeError as error:
         if op.namespace != "aten" and isinstance(error, NotImplementedError):
             raise fallback.refusal(op, inputs) from error  # it might communicate or keep state
@@ -61,12 +66,10 @@ def plan_or_run(
     return best
 
 
-def _is_slow_to_plan(planner: Any, op: Any, inputs: list[DTensor]) -> bool:
-    """For an op with no strategy, torch traces its decomposition at every mix of placements."""
+def _has_strategy(planner: Any, op: Any) -> bool:
     tables = planner.op_strategy_funcs, planner.op_single_dim_strategy_funcs, planner.op_to_rules
-    if op.namespace != "aten" or op._schema.is_mutable or any(op in each for each in tables):
-        return False
-    return len(inputs) > 3 or all(each._spec.is_replicated() for each in inputs)
+    is_composite = op.has_kernel_for_dispatch_key(names.DispatchKey.CompositeImplicitAutograd)
+    return op.namespace != "aten" or is_composite or any(op in each for each in tables)
 
 
 def _inputs_of(plan: Any, given: list[DTensor]) -> Any:

@@ -1,6 +1,7 @@
-"""What only some versions of torch need."""
+"""Faults of torch's tracing of DTensor, most of them in some versions only."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -11,9 +12,8 @@ from fused_gather._torch import names
 
 
 def keep_first_source(original: Callable[..., None], obj: Any, tracer: Any, proxy: Any) -> None:
-    """When a derived size simplifies to a plain symbol, the tracer makes it that symbol's source.
-    It is then computed from itself, and tracing ends in RecursionError. On 2.11 it takes a
-    batch of 1, where `batch * s` is `s`."""
+    """The tracer takes a symbol from the latest size that equals it. That can be one which was
+    computed from the symbol, such as `1 * s`, or a gradient's, which the forward pass lacks."""
     symbol = obj.node.expr if isinstance(obj, torch.SymInt) else None
     first = None if symbol is None else tracer.sympy_expr_tracker.get(symbol)
     original(obj, tracer, proxy)
@@ -64,6 +64,18 @@ def read_strides_after_sizes(
         for outer in (meta.outer_size, meta.outer_stride)
     )
 
+
+def hash_symbolic_strides(original: Callable[..., int], spec: Any) -> int:
+    """Torch looks up a plan by this hash unless a size is symbolic. `x[:, -1:]` has only a symbolic
+    stride, which has no hash. A new number each time finds no other tensor's plan."""
+    meta = spec.tensor_meta
+    if meta is None or any(isinstance(size, torch.SymInt) for size in meta.shape):
+        return original(spec)
+    is_symbolic = any(isinstance(step, torch.SymInt) for step in meta.stride)
+    return next(_NUMBERS) if is_symbolic else original(spec)
+
+
+_NUMBERS = itertools.count()
 
 # The setting has lived in each of these.
 _ONE_RANK_CONFIG = next(

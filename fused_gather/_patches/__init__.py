@@ -7,11 +7,17 @@ import torch
 
 from fused_gather._ops import anchors
 from fused_gather._patches.table import PATCHES, Patch
-from fused_gather._torch import NEWEST_TORCH, SUPPORTED_TORCH, TORCH_VERSION, Unsupported, names
+from fused_gather._torch import (
+    NEWEST_TORCH,
+    SUPPORTED_TORCH,
+    TORCH_VERSION,
+    Unsupported,
+    compiler,
+    names,
+)
 
 __all__ = ["PATCHES"]
 
-FOR_COMPILER = {"compile", "freezing"}
 _applied: set[Patch] = set()
 
 
@@ -33,8 +39,9 @@ def switch_to(features: set[str]) -> None:
 
 
 def apply_for_compiler() -> None:
-    check(FOR_COMPILER if names.inductor_config.freezing else {"compile"})
-    _apply(FOR_COMPILER)
+    may_fold = names.inductor_config.freezing or compiler.is_exporting() or compiler.is_packaging()
+    check(features := {"compile", "freezing"} if may_fold else {"compile"})
+    _apply(features)
 
 
 def apply_for_anchors() -> None:

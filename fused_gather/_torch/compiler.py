@@ -29,6 +29,14 @@ def is_packaging() -> bool:
     return bool(names.inductor("virtualized:V").aot_compilation)
 
 
+def never_compile(function: Any) -> None:
+    """Between two graphs Dynamo compiles any frame that is not torch's. Unlike
+    torch.compiler.disable, this still lets it trace through the function."""
+    frames = names.find("torch._C._dynamo.eval_frame")
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
 def recompile_unless(holds: Callable[[], bool], reason: str) -> None:
     """Guards the graph being traced on something that Dynamo cannot see."""
     context = names.TracingContext.get()

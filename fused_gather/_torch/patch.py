@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from fused_gather._torch import unsupported
+from fused_gather._torch import compiler, unsupported
 
 
 @dataclass(eq=False)
@@ -72,6 +72,7 @@ class Wrap(Change):
                 return self.replacement(original, *args, **kwargs)
             return original(*args, **kwargs)
 
+        compiler.never_compile(wrapper)
         wrapper.fused_gather = wrapper, held  # type: ignore[attr-defined]
         is_unbound = type(held) in (staticmethod, classmethod)
         setattr(self.owner, self.name, staticmethod(wrapper) if is_unbound else wrapper)
@@ -210,6 +211,7 @@ class Entries(Change):
 
     def apply(self) -> None:
         table = getattr(self.owner, self.name)
+        compiler.never_compile(_Entry.__call__)
         for key, replacement in self.replacements.items():
             if not isinstance(table.get(key), _Entry) and (key in table or self.adds_keys):
                 table[key] = _Entry(replacement, table.get(key))

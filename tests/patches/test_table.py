@@ -87,8 +87,8 @@ def test_two_ranks_fail_without_the_patch(world, index):
 def test_how_many_there_are():
     """On the newest torch. Older ones have faults of their own."""
     wraps = [p for p in _patches.PATCHES if isinstance(p.change, Wrap) and p.before is None]
-    assert sum(patch.feature in _patches.FOR_COMPILER for patch in wraps) <= 7
-    assert sum(patch.feature not in ("exchange_sizes", "gather_batch") for patch in wraps) <= 24
+    assert sum(patch.feature in ("compile", "freezing") for patch in wraps) <= 7
+    assert sum(patch.feature in ("compile", "enable", "keep_sharded") for patch in wraps) <= 24
     assert sum(isinstance(patch.change, SwapCode) for patch in wraps) <= 2
 
 

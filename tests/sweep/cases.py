@@ -89,7 +89,8 @@ def sharded(world, arguments, dim, all_alike):
 
 def verdict_of(world, op, arguments, dim, all_alike, compiled):
     def function(args, kwargs):
-        return op.op(*args, **kwargs)
+        # Torch cannot make again every view of a DTensor that a compiled function returns.
+        return pytree.tree_map_only(torch.Tensor, torch.clone, op.op(*args, **kwargs))
 
     def copy(x):
         return x.detach().clone().requires_grad_(x.requires_grad)

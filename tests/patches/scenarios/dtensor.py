@@ -162,6 +162,15 @@ def size_equals_a_symbol(world):
     check_reference_step(world, compiled, unsharded, 1, 101)
 
 
+def last_token(world):
+    weight, x = (
+        world.distribute(world.data(6, 4), Shard(0)),
+        world.distribute(world.data(1, 9, 4), Replicate()),
+    )
+    torch._dynamo.mark_dynamic(x, 1)
+    torch.compile(lambda x: F.linear(x[:, -1:], weight), backend="aot_eager", fullgraph=True)(x)
+
+
 def size_from_its_formula(world):
     _one_graph(world, lambda x: (x @ x.mT).unsqueeze(0).sum(0), Replicate())
 
