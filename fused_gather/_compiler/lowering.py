@@ -25,16 +25,36 @@ from fused_gather._torch import compiler, names
 
 
 def register(row: Row, apply_patches: Callable[[], None]) -> None:
-    def rule(mode: Any, func: Any, types: Sequence[type], args: Any, kwargs: Any) -> Tensor:
+    def lower(mode: Any, args: Any) -> Tensor:
+        with mode:
+            return _lower(Call(row, args))
+
+    if row.started is not None:
+        _register_rule(row.op, lower, apply_patches)
+
+
+def register_opaque(op: Any, apply_patches: Callable[[], None]) -> None:
+    """For an op that finishes a collective itself. Waits keep passes from moving or dropping it."""
+
+    def lower(mode: Any, args: Any) -> Any:
+        results = mode.__torch_dispatch__(op, (), args, {})
+        passes.protect_latest(op, None)
+        with mode:
+            return names.pytree.tree_map(names.c10d.wait_tensor.default, results)
+
+    _register_rule(op, lower, apply_patches)
+
+
+def _register_rule(op: Any, lower: Callable[..., Any], apply_patches: Callable[[], None]) -> None:
+    def rule(mode: Any, func: Any, types: Sequence[type], args: Any, kwargs: Any) -> Any:
         # Other subclasses must unwrap themselves first.
         if not set(types) <= {Tensor, names.FakeTensor, names.FunctionalTensor}:
             return mode.__torch_dispatch__(func, types, args, kwargs)
         apply_patches()  # again, since torch.compile's options are in force only now
-        with mode:
-            return _lower(Call(row, args))
+        return lower(mode, args)
 
-    if row.started is not None and names.exists(names.FunctionalTensorMode):
-        torch.library.register_torch_dispatch(row.op, names.FunctionalTensorMode, rule)
+    if names.exists(names.FunctionalTensorMode):
+        torch.library.register_torch_dispatch(op, names.FunctionalTensorMode, rule)
 
 
 @functools.cache
@@ -104,7 +124,7 @@ def _run_torchs(call: Call, tensor: Tensor) -> Tensor:
 
 def _start_and_wait(call: Call, tensor: Tensor, op: Any, arguments: Sequence[Any]) -> Tensor:
     pending = op(passes.hide_constant(tensor), *arguments)
-    passes.protect_latest(op, call)
+    passes.protect_latest(op, call.input)
     return names.c10d.wait_tensor.default(pending)
 
 

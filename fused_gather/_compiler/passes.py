@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fused_gather._ops.row import Call
 from fused_gather._torch import names
 
 # In a node's meta. Two collectives may be merged only if they have the same value for it.
@@ -30,13 +29,13 @@ def merging_by_storage() -> Iterator[None]:
         _merges_by_storage.reset(token)
 
 
-def protect_latest(op: Any, call: Call) -> None:
-    """Marks the node that was just traced for `op`, as a part of `call`."""
+def protect_latest(op: Any, source: Tensor | None) -> None:
+    """Marks the node that was just traced for `op`, whose data came from `source`."""
     if (mode := names.get_proxy_mode()) is None:
         return
     node = next(node for node in reversed(mode.tracer.graph.nodes) if node.target is op)
-    if _merges_by_storage.get() and isinstance(call.input, names.FunctionalTensor):
-        node.meta[IDENTITY] = f"storage {call.input.from_functional().untyped_storage()._cdata}"
+    if _merges_by_storage.get() and isinstance(source, names.FunctionalTensor):
+        node.meta[IDENTITY] = f"storage {source.from_functional().untyped_storage()._cdata}"
     else:
         node.meta[IDENTITY] = f"node {node.name}"
 

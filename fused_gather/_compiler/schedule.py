@@ -1,15 +1,18 @@
 """What Inductor's scheduler must know of a graph whose ranks differ."""
 
 import itertools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
-from fused_gather._compiler import passes
+from fused_gather._compiler import passes, rows
+from fused_gather._ops import ops
 from fused_gather._torch import names
 
 _NO_CUDA_GRAPHS = (
-    "fused_gather: NCCL needs all ranks to record alike, but with dynamic sizes their graphs and "
-    "shards change at different calls. For CUDA graphs, compile with dynamic=False"
+    "fused_gather runs this graph without CUDA graphs: NCCL needs all ranks to record alike, but "
+    "their sizes can change at different calls. To have them, compile with dynamic=False, and "
+    "keep all_to_all_ragged out of the function"
 )
 
 
@@ -24,8 +27,9 @@ def keep_ranks_in_step(original: Callable[..., Any], nodes: list[Any], *args: An
             result = next(iter(second.get_buffer_names()))
             for name in first.get_buffer_names():
                 second.add_fake_dep(names.inductor("dependencies:WeakDep")(name, result, True))
-        if sending and names.inductor_config.triton.cudagraphs and _is_dynamic(graph):
+        if sending and names.inductor_config.triton.cudagraphs and _may_differ_by_rank(graph):
             graph.disable_cudagraphs_reason = _NO_CUDA_GRAPHS
+            warnings.warn(_NO_CUDA_GRAPHS, stacklevel=1)
     return original(nodes, *args)
 
 
@@ -34,5 +38,8 @@ def _is_pipeline(node: Any) -> bool:
     return str(op).startswith(("symm_mem.fused_", "fused_gather._pipelined_"))
 
 
-def _is_dynamic(graph: Any) -> bool:
-    return any(each.free_symbols for each in graph.sizevars.shape_env.var_to_range)
+def _may_differ_by_rank(graph: Any) -> bool:
+    """A static graph serves the same calls on all ranks, but for a token exchange's."""
+    exchanges = graph.module.graph.find_nodes(op="call_function", target=ops._all_to_all.started)
+    has_own_sizes = any(rows.arguments_of(node)["send_sizes"] for node in exchanges)
+    return has_own_sizes or bool(graph.sizevars.shape_env.var_to_range)

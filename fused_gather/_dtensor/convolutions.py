@@ -5,37 +5,54 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor, Partial, Shard
 
 from fused_gather._dtensor import fallback, specs
 from fused_gather._torch import names
 
-OPS = torch.ops.aten.convolution.default, torch.ops.aten.convolution_backward.default
+FORWARD, BACKWARD = torch.ops.aten.convolution.default, torch.ops.aten.convolution_backward.default
 
 
 def convolve(original: Callable[..., Any], op: Any, args: Any, kwargs: Any) -> Any:
     given = names.bind(op, args, kwargs)
-    if not isinstance(given["input"], DTensor) or _is_right(given):
+    tensor, weights = given["input"], specs.dtensors_in(given["weight"], given.get("bias"))
+    if not (isinstance(tensor, DTensor) and specs.is_ours(tensor)):
         return original(op, args, kwargs)
+    if all(each._spec.is_replicated() for each in weights) and not specs.empty_dims(tensor):
+        if all(p.is_replicate() or p == Shard(0) for p in tensor.placements):
+            return _on_own_samples(op, given)
+        if _trades_borders(given):
+            results = original(op, args, kwargs)
+            # Older versions lose the input's gradient.
+            if op is FORWARD or not (given["output_mask"][0] and results[0] is None):
+                return results if op is FORWARD else tuple(results)
     return fallback.run_whole(op, args, kwargs)
 
 
-def _is_right(given: dict[str, Any]) -> bool:
-    tensor, weight = given["input"], given["weight"]
-    others = specs.dtensors_in(weight, given.get("bias"))
-    if not all(p.is_replicate() for each in others for p in each.placements):
-        return False
-    if all(p.is_replicate() or p == Shard(0) for p in tensor.placements):
-        return not specs.empty_dims(tensor) and not names.statically_known_true(tensor.size(0) == 1)
-    # Along the last dim it trades borders with the neighbours in the default group.
-    last = tensor.dim() - 1
-    if tensor.placements != (Shard(last),) or specs.uneven_dims(tensor, [last]):
+def _on_own_samples(op: Any, given: dict[str, Any]) -> Any:
+    tensor = given["input"]
+    mesh, placements = tensor.device_mesh, tensor.placements
+    if isinstance(given.get("grad_output"), DTensor):
+        given["grad_output"] = specs.place(given["grad_output"], placements)
+    results = op(*(x._local_tensor if isinstance(x, DTensor) else x for x in given.values()))
+    first, *of_weights = [results] if op is FORWARD else results
+    if first is not None:
+        first = specs.wrap(first, mesh, placements, [tensor.size(0), *first.shape[1:]])
+    summed = [Partial() if p.is_shard() else p for p in placements]
+    of_weights = [None if x is None else specs.wrap(x, mesh, summed, x.shape) for x in of_weights]
+    return first if op is FORWARD else (first, *of_weights)
+
+
+def _trades_borders(given: dict[str, Any]) -> bool:
+    """Along the last dim torch does so, with the neighbours in the default group."""
+    tensor = given["input"]
+    if tensor.dim() != 4 or tensor.placements != (Shard(3),) or specs.uneven_dims(tensor, [3]):
         return False
     if given["transposed"] or given["dilation"][-1] != 1:
         return False
-    rows = tensor.size(last) // tensor.device_mesh.size()
-    kernel, stride, padding = weight.size(-1), given["stride"][-1], given["padding"][-1]
+    rows, kernel = tensor.size(3) // tensor.device_mesh.size(), given["weight"].size(3)
+    stride, padding = given["stride"][-1], given["padding"][-1]
     if padding == 0:
         return stride == kernel and rows % kernel == 0
     is_world = tensor.device_mesh.size() == dist.get_world_size() and not names.are_we_tracing()
-    return is_world and last == 3 and stride == 1 and kernel == 2 * padding + 1 and padding <= rows
+    return is_world and stride == 1 and kernel == 2 * padding + 1 and padding <= rows

@@ -1,5 +1,6 @@
 """Runs an op on whole tensors. That is always right, and costs a gather of each input."""
 
+import contextlib
 import logging
 import traceback
 from pathlib import Path
@@ -33,17 +34,24 @@ def run_whole(op: Any, args: Any, kwargs: Any, is_logged: bool = True) -> Any:
     if is_split and is_logged:
         _log_once(op, inputs)
     whole = names.pytree.tree_map_only(DTensor, _whole, (args, kwargs))
-    results = op(*whole[0], **whole[1])
+    results, copier = op(*whole[0], **whole[1]), str(op) if is_split else copied_by(inputs[0])
 
     def wrap(result: Tensor) -> DTensor:
         if result.layout != torch.strided:
             raise refusal(op, inputs)
-        if op.is_view and is_split:
-            result.untyped_storage().fused_gather_copied_by = op  # type: ignore[attr-defined]
         spec = specs.make_spec(mesh, [Replicate()] * mesh.ndim, result)
+        if op.is_view and op is not torch.ops.aten.detach.default and copier:
+            spec.fused_gather_copied_by = copier
+            with contextlib.suppress(TypeError):  # with a symbolic size no plan is cached
+                spec._hash = ~hash(spec)  # so that a write finds no plan, and comes to us
         return DTensor(result, spec, requires_grad=False)
 
     return names.pytree.tree_map_only(Tensor, wrap, results)
+
+
+def copied_by(tensor: DTensor) -> str:
+    """The op that gathered this view, which therefore shares no memory with its base."""
+    return getattr(tensor._spec, "fused_gather_copied_by", "")
 
 
 def _whole(tensor: DTensor) -> Tensor:

@@ -10,15 +10,19 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch.distributed.tensor import DTensor
 
-from fused_gather._dtensor import empty_shards, fallback, guards, losses, reductions, specs, views
+from fused_gather._dtensor import empty_shards, fallback, guards, losses, reductions, specs, views, writes
 from fused_gather._torch import names
 
 _LONG = 1 << 40
 _assumes_long = contextvars.ContextVar("assumes_long", default=False)
 # Each returns a result or a plan, or None to leave the op to the next.
-_RULES = views.keep_shards, views.gather_broadcast_rows, reductions.average, losses.average
+_RULES = (
+    *(writes.guard_gathered_view, writes.fill_partial_sum),
+    *(views.keep_shards, views.gather_broadcast_rows, reductions.average, losses.average),
+)
 
 
 def plan_or_run(
@@ -38,7 +42,7 @@ def plan_or_run(
 
     mesh = inputs[0].device_mesh
     is_handled = op in dispatcher._custom_op_handlers  # which then wants a plan
-    if is_handled or mesh.get_coordinate() is None or names.local_tensor_mode() is not None:
+    if is_handled or not specs.is_ours(inputs[0]):
         return plan()
     is_symbolic = any(names.is_symbolic(size) for each in inputs for size in each.shape)
     for each in inputs if is_symbolic else ():
@@ -49,7 +53,7 @@ def plan_or_run(
     # For any other op torch traces its decomposition at every mix of placements. That takes minutes
     # for many symbolic inputs, and must stay out of the graph.
     is_searched = names.are_we_tracing() and not _has_strategy(dispatcher.sharding_propagator, op)
-    if is_searched and is_symbolic and len(inputs) > 3 and fallback.serves(op, args, kwargs):
+    if is_searched and is_symbolic and len(inputs) > 2 and fallback.serves(op, args, kwargs):
         return fallback.run_whole(op, args, kwargs)
     try:
         with names.disable_tracing() if is_searched else contextlib.nullcontext():
@@ -60,8 +64,11 @@ def plan_or_run(
         if op.namespace != "aten" or any(each.device_mesh != mesh for each in inputs):
             raise
         return fallback.run_whole(op, args, kwargs)
-    may_fail = isinstance(best, names.OutputSharding) and fallback.serves(op, args, kwargs)
-    if may_fail and empty_shards.may_fail(op, _inputs_of(best, inputs)):
+    if not isinstance(best, names.OutputSharding):
+        return best
+    if op.overloadpacket is torch.ops.aten.squeeze_ and best.output_spec.shape != args[0].shape:
+        return writes.reshape_in_place(dispatcher, op, args, kwargs, best)
+    if fallback.serves(op, args, kwargs) and empty_shards.may_fail(op, _inputs_of(best, inputs)):
         return empty_shards.run_whole(op, args, kwargs, best.output_spec)
     return best
 

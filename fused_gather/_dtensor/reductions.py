@@ -44,6 +44,8 @@ def mean(tensor: DTensor, dims: list[int], keepdim: Any = False, dtype: Any = No
 
 def search(original: Callable[..., Any], op: Any, args: Any, kwargs: Any) -> Any:
     tensor, given = args[0], names.bind(op, args, kwargs)
+    if not (isinstance(tensor, DTensor) and specs.is_ours(tensor)):
+        return original(op, args, kwargs)
     dims = _reduced_dims(tensor, given["dim"])
     split = [dim for dim in specs.splits_of(tensor) if dim in dims]
     if empty := [dim for dim in specs.empty_dims(tensor) if dim in dims]:

@@ -12,6 +12,11 @@ from fused_gather._chunk import has_shard_under
 from fused_gather._torch import names
 
 
+def is_ours(tensor: DTensor) -> bool:
+    """Torch keeps a rank outside the mesh, and the ranks that LocalTensor mode simulates."""
+    return tensor.device_mesh.get_coordinate() is not None and names.local_tensor_mode() is None
+
+
 def splits_of(spec: Any) -> dict[int, list[int]]:
     """For each dim that is split, the numbers of ranks that split it in turn."""
     splits: dict[int, list[int]] = {}

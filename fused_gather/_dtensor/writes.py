@@ -1,34 +1,41 @@
 """In-place ops that would leave a DTensor wrong."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor, Partial
 
+from fused_gather._dtensor import fallback
 from fused_gather._torch import names
 
 aten = torch.ops.aten
 
 
-def finish(
-    original: Callable[..., Any], dispatcher: Any, op: Any, args: Any, kwargs: Any, *rest: Any
-) -> Any:
-    """Runs after the op has changed the local tensor."""
-    target = args[0] if op._schema.is_mutable else None
-    if not isinstance(target, DTensor):
-        return original(dispatcher, op, args, kwargs, *rest)
-    if torch.Tag.inplace_view in op.tags and (spec := rest[1].output_spec).shape != target.shape:
-        target._spec = spec  # torch keeps the old shape unless the placements change too
-        return names.correct_aliasing(op, args, kwargs, target)
-    storage = target._local_tensor.untyped_storage() if target._is_view() else None
-    if view := getattr(storage, "fused_gather_copied_by", None):
+def guard_gathered_view(op: Any, args: Any, kwargs: Any) -> Any:
+    if not (isinstance(args[0], DTensor) and (view := fallback.copied_by(args[0]))):
+        return None
+    if op._schema.is_mutable and torch.Tag.inplace_view not in op.tags:
         raise RuntimeError(
             f"{op} writes to a view that {view} had to gather, so the sharded tensor would not "
             "change; write to that tensor itself, or to a clone() of the view"
         )
-    if op is aten.fill_.Scalar and (place := target.device_mesh.get_coordinate()):
-        # One rank's term holds the value.
-        if any(at and p == Partial() for at, p in zip(place, target.placements, strict=True)):
-            target._local_tensor.zero_()
-    return original(dispatcher, op, args, kwargs, *rest)
+    return fallback.run_whole(op, args, kwargs) if op.is_view else None
+
+
+def fill_partial_sum(op: Any, args: Any, kwargs: Any) -> Any:
+    """Torch gives every rank's term the value."""
+    if op is not aten.fill_.Scalar or Partial() not in args[0].placements:
+        return None
+    target, value = args
+    terms = zip(target.device_mesh.get_coordinate(), target.placements, strict=True)
+    target._local_tensor.fill_(0 if any(at and p == Partial() for at, p in terms) else value)
+    return target
+
+
+def reshape_in_place(dispatcher: Any, op: Any, args: Any, kwargs: Any, plan: Any) -> Any:
+    """Torch keeps the old shape after `squeeze_`, unless the placements change too."""
+    call = dispatcher.unwrap_to_op_info(op, args, kwargs)
+    call.output_sharding = plan
+    dispatcher._dispatch_get_local_results_slow_path(op, args, call)
+    args[0]._spec = plan.output_spec
+    return names.correct_aliasing(op, args, kwargs, args[0])

@@ -17,7 +17,7 @@ from fused_gather._gather import gather_unpad
 from fused_gather._groups import Group
 from fused_gather._matmul import local, pipelined, plain
 from fused_gather._reduce_scatter import reduce_scatter_unpad
-from fused_gather._torch import deferred, names
+from fused_gather._torch import compiler, deferred, names
 
 
 def gather_matmul(
@@ -57,7 +57,7 @@ def gather_matmul(
         whole = gather_unpad(shard, dim, size, name)
         return [whole @ weight for weight in weights]
     _fix_width(shard)
-    results = _GatherMatmul.apply(_as_4d(shard, dim), size, name, overlap, *weights)
+    results = _traced(_run_gather_matmul)(_as_4d(shard, dim), size, name, overlap, weights)
     leading = shape_with(shard.shape, dim, size)[:-1]
     return [result.view(*leading, result.size(-1)) for result in results]
 
@@ -94,7 +94,7 @@ def matmul_reduce_scatter(
     if _has_no_rows_to_move(tensor, dim, [weight]) or op not in ("sum", "avg"):
         return reduce_scatter_unpad(tensor @ weight, dim, name, op=op)
     _fix_width(weight)
-    result = _MatmulReduceScatter.apply(_as_4d(tensor, dim), weight, name, op, overlap)
+    result = _traced(_run_matmul_reduce_scatter)(_as_4d(tensor, dim), weight, name, op, overlap)
     return result.view(*shape_with(tensor.shape, dim, result.size(1))[:-1], weight.size(1))
 
 
@@ -178,7 +178,7 @@ class _MatmulReduceScatter(torch.autograd.Function):
         ctx.name, ctx.op, ctx.overlap = name, op, overlap
         ctx.save_for_backward(tensor, weight)
         rows = _arguments.chunk_rows_here(tensor.size(1), name)
-        # A tensor of its own: Dynamo loses the gradient of one that it has met before, such as the
+        # A tensor of its own: a tracer loses the gradient of one that it has met before, such as the
         # result of a contiguous() that had nothing to do.
         return _matmul_reduce_scatter(overlap, [tensor], [weight], rows, op, name).detach()
 
@@ -203,3 +203,29 @@ def _refuse_second_derivative() -> None:
             "gather_matmul and matmul_reduce_scatter have no second derivative; for "
             "create_graph=True use gather_unpad or reduce_scatter_unpad with a plain matmul"
         )
+
+
+def _run_gather_matmul(
+    shard: Tensor, size: int, name: str, overlap: bool, weights: list[Tensor]
+) -> list[Tensor]:
+    return list(_GatherMatmul.apply(shard, size, name, overlap, *weights))
+
+
+def _run_matmul_reduce_scatter(
+    tensor: Tensor, weight: Tensor, name: str, op: str, overlap: bool
+) -> Tensor:
+    return _MatmulReduceScatter.apply(tensor, weight, name, op, overlap)
+
+
+for _function in (_run_gather_matmul, _run_matmul_reduce_scatter):
+    _name = f"fused_gather::{_function.__name__}"
+    torch.library.define(_name, torch.library.infer_schema(_function, mutates_args=()))
+    torch.library.impl(_name, "CompositeImplicitAutograd", _function)
+
+
+def _traced(function: Any) -> Any:
+    """Dynamo gets one op. What it traces within a Function is neither cached nor, on torch 2.11,
+    recomputed by a checkpoint."""
+    if torch.compiler.is_compiling() and not compiler.is_exporting():
+        return getattr(torch.ops.fused_gather, function.__name__)
+    return function

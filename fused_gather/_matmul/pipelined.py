@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fused_gather import _groups
+from fused_gather import _groups, _patches
 from fused_gather._chunk import shard_extent
+from fused_gather._compiler import lowering
 from fused_gather._matmul import local, plain
 from fused_gather._native import native
-from fused_gather._torch import symmetric_memory
+from fused_gather._ops import ops
+from fused_gather._torch import compiler, symmetric_memory
 
 # A pipeline runs one matmul for each rank, and barriers between them. An estimate.
 FEWEST_ROWS_OF_A_RANK = 512
@@ -27,6 +29,12 @@ def _applies(tensor: Tensor, size: int, name: str) -> bool:
         and _groups.is_plain_collective(tensor.device, tensor.dtype, name)
         and symmetric_memory.connects(name, tensor.device)
     )
+
+
+def _prepare_to_compile() -> None:
+    """Before the compiler reads its caches."""
+    if compiler.is_compiling():
+        _patches.apply_for_compiler()
 
 
 def _padded_rows_first(tensor: Tensor, rows: int) -> Tensor:
@@ -44,12 +52,14 @@ def gather_matmul(shard: Tensor, size: int, weights: list[Tensor], group_name: s
     if not (is_valid and _applies(shard, size, group_name)):
         return plain.gather_matmul(shard, size, weights, group_name)
     slot = _padded_rows_first(shard, local.slot_rows(size, num_ranks))
-    whole, products = torch.ops.symm_mem.fused_all_gather_matmul(slot, weights, 0, group_name)
+    with torch.accelerator.device_index(slot.device.index):
+        whole, products = torch.ops.symm_mem.fused_all_gather_matmul(slot, weights, 0, group_name)
     return [whole[:size], *(_in_users_order(product, size) for product in products)]
 
 
 @gather_matmul.register_fake
 def _(shard: Tensor, size: int, weights: list[Tensor], group_name: str) -> list[Tensor]:
+    _prepare_to_compile()
     outer, _, inner, width = shard.shape
     products = (shard.new_empty(outer, size, inner, weight.size(1)) for weight in weights)
     return [shard.new_empty(size, inner, outer, width), *products]
@@ -67,15 +77,17 @@ def matmul_reduce_scatter(
     if len(tensors) > 1:
         tensor, weight = torch.cat(tensors, -1), torch.cat(weights)
     padded = _padded_rows_first(tensor, local.slot_rows(size, num_ranks) * num_ranks)
-    slot = torch.ops.symm_mem.fused_matmul_reduce_scatter(padded, weight, op, 0, group_name)
+    with torch.accelerator.device_index(padded.device.index):
+        slot = torch.ops.symm_mem.fused_matmul_reduce_scatter(padded, weight, op, 0, group_name)
     return _in_users_order(slot, rows)
 
 
 @matmul_reduce_scatter.register_fake
 def _(tensors: list[Tensor], weights: list[Tensor], rows: int, op: str, group_name: str) -> Tensor:
+    _prepare_to_compile()
     outer, _, inner, _ = tensors[0].shape
     return tensors[0].new_empty(outer, rows, inner, weights[0].size(1))
 
 
-for _op in (gather_matmul, matmul_reduce_scatter):
-    symmetric_memory.keep_in_order(_op)
+for _op in (ops._pipelined_gather_matmul, ops._pipelined_matmul_reduce_scatter):
+    lowering.register_opaque(_op.default, _patches.apply_for_compiler)

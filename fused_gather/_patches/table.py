@@ -21,7 +21,6 @@ from fused_gather._dtensor import (
     reductions,
     shims,
     styles,
-    writes,
 )
 from fused_gather._ops import anchors
 from fused_gather._torch import OLDEST_TORCH, TORCH_VERSION, names
@@ -117,13 +116,10 @@ PATCHES = [
     Patch("enable", "uneven_loss", Wrap(
         f"{_DISPATCHER}._propagate_op_sharding_dispatch_slow_path",
         "self, op_call, args, kwargs, ...", plans.plan_or_run)),
-    Patch("enable", "write_to_gathered_view", Wrap(
-        f"{_DISPATCHER}._dispatch_fast_path_python_tail",
-        "self, op_call, args, kwargs, compute_mesh, output_sharding, ...", writes.finish)),
     Patch("enable", "handled_ops", Entries(
         f"{_TENSOR}:DTensor._op_dispatcher._custom_op_handlers",
         dict.fromkeys(reductions.SEARCHES, reductions.search)
-        | dict.fromkeys(convolutions.OPS, convolutions.convolve)
+        | dict.fromkeys([convolutions.FORWARD, convolutions.BACKWARD], convolutions.convolve)
         | {aten.as_strided.default: fallback.as_strided})),
     Patch("enable", "growing_batch", Wrap(
         f"{_TENSOR}._ops.utils:is_tensor_shardable", "shape, spec, ...", plans.is_shardable),

@@ -15,7 +15,8 @@ _connected: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
 def connects(group_name: str, device: torch.device) -> bool:
     """The same on all ranks. A group's first call on a GPU is a collective."""
-    if device.type != "cuda":
+    # A pipeline may grow its workspace, and waits for peers on the host to do so.
+    if device.type != "cuda" or torch.cuda.is_current_stream_capturing():
         return False
     group = names.resolve_process_group(group_name)
     if group not in _connected:
@@ -30,10 +31,12 @@ def _share_nvlink(group_name: str, num_ranks: int, device: torch.device) -> bool
 
     if torch.distributed.get_backend(names.resolve_process_group(group_name)) == "fake":
         return False
-    names.require(names.find("torch.distributed._symmetric_memory"))  # defines the ops
+    symmetric_memory = names.find("torch.distributed._symmetric_memory")  # defines the ops
     host = zlib.crc32(socket.gethostname().encode())
     places = exchange(host, device.index)
-    is_linked = all(other == host for other, _ in places)
+    # The pipelines need a workspace of the default backend, and NVIDIA's links.
+    is_linked = torch.version.hip is None and symmetric_memory.get_backend(device) == "CUDA"
+    is_linked &= all(other == host for other, _ in places)
     if is_linked and os.environ.get("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES") != "1":
         peers = {index for _, index in places} - {device.index}
         is_linked = len(peers) == num_ranks - 1 and peers <= linked_gpus(device)
@@ -43,9 +46,3 @@ def _share_nvlink(group_name: str, num_ranks: int, device: torch.device) -> bool
 def linked_gpus(device: torch.device) -> set[int]:
     links = names.detect_dma_connectivity(names.DeviceType.CUDA, "nvlink").matrix
     return {peer for peer, count in enumerate(links[device.index] if links else []) if count > 0}
-
-
-def keep_in_order(custom_op: Any) -> None:
-    """No pass may drop, merge or reorder an op that has an effect."""
-    if names.exists(names.EffectType):
-        custom_op.register_effect(names.EffectType.ORDERED)

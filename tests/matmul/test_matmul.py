@@ -6,15 +6,15 @@ from unittest import mock
 
 import pytest
 import torch
-from torch.distributed import _symmetric_memory as symm_mem
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
-from fused_gather import gather_matmul, matmul_reduce_scatter
+from fused_gather import gather_matmul, gather_unpad, matmul_reduce_scatter
 from fused_gather._matmul import pipelined
 from fused_gather._torch import symmetric_memory
-from tests.support.compiling import one_graph_after
+from tests.support import pipelines
+from tests.support.compiling import Recorder, calls, one_graph_after
 from tests.support.errors import assert_group_works, assert_says, common_error, error_of, tell_peers
-from tests.support.programs import peers_program
 from tests.support.transports import copied_numels, profiled_names
 from tests.support.world import on_ranks
 
@@ -166,43 +166,8 @@ def test_mistakes(world):
 @contextlib.contextmanager
 def torchs_fallbacks():
     """Stand in for its pipelines on the CPU."""
-    with (
-        torch.library._scoped_library("symm_mem", "IMPL") as library,
-        mock.patch.object(symmetric_memory, "connects", lambda *_: True),
-    ):
-        library.impl("fused_all_gather_matmul", symm_mem._fused_all_gather_matmul_fallback, "CPU")
-        fallback = symm_mem._fused_matmul_reduce_scatter_fallback
-        library.impl("fused_matmul_reduce_scatter", fallback, "CPU")
+    with pipelines.stand_ins(), mock.patch.object(symmetric_memory, "connects", lambda *_: True):
         yield
-
-
-def check_peers_programs(world, batch, lowered, **options):
-    x, weight = world.data(batch, 7, 4), world.data(4, 8)
-    rows = [3, 4][world.rank]
-    reduce = functools.partial(matmul_reduce_scatter, dim=1, **options)
-    message = error_of(peers_program(reduce, x, weight, lowered=lowered), x, weight)
-    assert_says(message, f"rank {world.rank} expects {rows} rows", "on the rank that runs it")
-
-    def gather(shard, weight):
-        return gather_matmul(shard, 1, 7, [weight], **options)
-
-    peers = peers_program(gather, world.shard(x, 1).clone(), weight, lowered=lowered)
-    assert_says(
-        error_of(peers, x[:, :rows].clone(), weight), f"{world.rank} of 2 holds {rows} rows"
-    )
-    assert_group_works(world)
-
-
-@pytest.mark.parametrize("lowered", [False, True])
-@on_ranks(2)
-def test_a_program_from_another_rank_is_refused(world, lowered):
-    for overlap in (False, True):
-        check_peers_programs(world, 2, overlap=overlap, lowered=lowered)
-    if world.path == "staged":
-        with torchs_fallbacks():
-            check_peers_programs(
-                world, pipelined.FEWEST_ROWS_OF_A_RANK, overlap=True, lowered=lowered
-            )
 
 
 def count_pipelines(world, *arguments, **options):
@@ -219,6 +184,59 @@ def test_overlap_through_torchs_fallbacks(world):
         # Rank 2 alone is below the limit, or has no rows.
         assert count_pipelines(world, (1, 3 * pipelined.FEWEST_ROWS_OF_A_RANK - 2, 8), 1) == 4
         assert count_pipelines(world, (300, 2, 2, 8), 1, op="avg") == 4
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("training", [False, True])
+@on_ranks(2, paths=("staged",))
+def test_overlap_keeps_its_place_among_plain_collectives(world, training):
+    """Its results are needed last, or never."""
+
+    def function(shard, weight):
+        (first,) = gather_matmul(shard, 1, 1101, [weight], overlap=True)
+        matmul_reduce_scatter(first, weight, 1, overlap=True)
+        second = gather_unpad(shard, 1, 1101)
+        third = matmul_reduce_scatter(second, weight, 1, overlap=True)
+        return gather_unpad(shard + 1, 1, 1101) + first, third
+
+    shard = world.shard(world.data(1, 1101, 8), 1).clone().requires_grad_(training)
+    compiled = torch.compile(function, fullgraph=True)
+    with torchs_fallbacks():
+        runs = [functools.partial(run, shard, world.data(8, 8)) for run in (compiled, function)]
+        assert pipelines.sent_by(runs[0]) == pipelines.sent_by(runs[1])
+        assert_close(runs[0](), runs[1]())
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("overlap", [False, True])
+@on_ranks(2, paths=("staged",))
+def test_compiled_checkpointing_and_autocast(world, overlap):
+    def function(*inputs):
+        with torch.autocast("cpu", torch.bfloat16):
+            return checkpoint(mlp, *inputs, overlap=overlap, use_reentrant=False)
+
+    recorder, (_, mine) = Recorder(), operands(world, (2, 7, 8), 1, 6, torch.float32)
+    result = torch.compile(function, backend=recorder, fullgraph=True)(mine[0], 1, 7, *mine[1:])
+    result.sum().backward()
+    gathers = calls(recorder.backward[0], "gather_matmul" if overlap else "all_gather")
+    assert result.dtype == torch.bfloat16 and len(gathers) == 2
+
+
+@pytest.mark.core
+@on_ranks(2, paths=("staged",))
+def test_overlap_is_cached_and_follows_autocast_from_outside(world):
+    def is_hit():
+        torch.compiler.reset()
+        before = torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"]
+        with torch.autocast("cpu", torch.bfloat16), torch.no_grad():
+            compiled = torch.compile(matmul_reduce_scatter, fullgraph=True)
+            assert (
+                compiled(world.data(7, 8), world.data(8, 4), 0, overlap=True).dtype
+                == torch.bfloat16
+            )
+        return torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"] > before
+
+    assert [is_hit(), is_hit()] == [False, True]
 
 
 @on_ranks(2, paths=("cuda",))

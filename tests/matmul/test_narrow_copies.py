@@ -1,5 +1,6 @@
 """What Inductor saves unasked. An eager peer shows that the wire is unchanged."""
 
+import functools
 import math
 import re
 
@@ -90,6 +91,24 @@ def test_only_the_collectives_own_buffers_are_full_width(world):
     shapes = re.findall(r"_unpack\.default\(.*?\[(4, 101, \d+)\]", code)
     assert [math.prod(map(int, shape.split(","))) for shape in shapes] == [4 * 101 * 8]
     assert f"(4, 101, {WIDTH})" not in code
+
+
+@pytest.mark.core
+@on_ranks(2, paths=("staged",))
+def test_at_symbolic_widths(world):
+    def function(shard, size, up, down):
+        return reduce_scatter_unpad((gather_unpad(shard, 1, size) @ up).relu() @ down, 1)
+
+    compiled = torch.compile(function, dynamic=True, fullgraph=True)
+    for step, (size, wide, narrow) in enumerate(
+        [(101, WIDTH, 8), (40, 2 * WIDTH, 12), (41, 66, 7)]
+    ):
+        shard = world.shard(world.data(3, size, wide), 1).contiguous()
+        inputs = shard, size, world.data(wide, narrow), world.data(narrow, wide)
+        with one_graph_after(step == 1):
+            assert_close(compiled(*inputs), function(*inputs), atol=1e-3, rtol=1e-3)
+        copied = copied_widths(functools.partial(compiled, *inputs))
+        assert copied == [wide if step == 2 else narrow] * 2  # rows of 7 floats are misaligned
 
 
 @on_ranks(2, paths=("staged", "cuda"))

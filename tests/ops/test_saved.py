@@ -25,6 +25,11 @@ PINNED_SCHEMAS = [
     "Tensor(a!) out, bool async_op, str group_name) -> Tensor(a!)",
     # Only Inductor's code holds this, and so an AOTInductor package for a GPU.
     "_check_shard(SymInt[] shape, int dim, SymInt size, Device device, str group_name) -> Tensor",
+    # Only Dynamo's graphs hold these.
+    "_run_gather_matmul(Tensor shard, SymInt size, str name, bool overlap, Tensor[] weights) "
+    "-> Tensor[]",
+    "_run_matmul_reduce_scatter(Tensor tensor, Tensor weight, str name, str op, bool overlap) "
+    "-> Tensor",
     # Newer than the last format.
     "_matmul_to_slots(Tensor[] tensors, Tensor[] weights, SymInt rows, str group_name) -> Tensor",
 ]

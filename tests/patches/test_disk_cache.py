@@ -50,3 +50,17 @@ def test_it_serves_new_weights_of_the_same_shape(world):
     fused_gather.enable()
     # The first rank's shard is the same at both widths.
     assert [is_hit(width) for width in (6, 6, 5)] == [False, True, False]
+
+
+@pytest.mark.core
+@on_ranks(4, paths=("staged",))
+def test_a_mesh_that_comes_from_the_context(world):
+    fused_gather.enable()
+    for name, peers in [("dp", [0, 2, 0, 2]), ("tp", [0, 0, 4, 4])]:
+        torch.compiler.reset()
+        with world.mesh_2d[name]:
+            total = torch.compile(
+                lambda x: DTensor.from_local(x, placements=[Partial()]).full_tensor()
+            )
+            result = total(torch.full([3], float(world.rank)))
+        assert result.tolist() == [peers[world.rank] + (2 if name == "dp" else 1)] * 3

@@ -162,3 +162,23 @@ def test_a_linear_layer_after_a_gather_needs_one_graph_in_any_layout(world, shap
         assert_close(result, full @ weight.t())
         result.sum().backward()
         assert_close(x.grad.full_tensor(), weight.sum(0).expand_as(full))
+
+
+@pytest.mark.core
+@on_ranks(4, paths=("staged", "cuda"))
+def test_a_block_takes_two_graphs_alike_on_all_ranks(world):
+    """The first three ranks hold 4 rows at the first three lengths."""
+    fused_gather.enable()
+    weight = world.distribute(world.data(4), Replicate())
+
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def block(x):
+        return x + (x * weight).redistribute(placements=[Replicate()]).cumsum(1)
+
+    for step, length in enumerate((16, 15, 14, 8, 23, 12)):
+        full = world.data(2, length, 4)
+        with one_graph_after(step > 1):
+            result = block(block(world.distribute(full, Shard(1))))
+        for _ in range(2):
+            full = full + (full * world.data(4)).cumsum(1)
+        assert_close(result.full_tensor(), full, atol=1e-4, rtol=1e-4)

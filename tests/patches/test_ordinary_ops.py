@@ -9,11 +9,11 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_module
 from torch.distributed.tensor.experimental import local_map
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.testing import assert_close
 
 import fused_gather
-from tests.support.compiling import Recorder, calls, one_graph_after
+from tests.support.compiling import one_graph_after
 from tests.support.errors import assert_says, error_of
 from tests.support.models import assert_same_gradients, whole
 from tests.support.world import on_ranks
@@ -107,21 +107,6 @@ def test_reductions_with_an_empty_shard(world):
 
 
 @pytest.mark.core
-@on_ranks(2, paths=ONE_PATH)
-def test_an_embedding_makes_no_stray_lookup(world):
-    fused_gather.enable()
-    table, recorder = nn.Embedding(24, 4).to(world.device), Recorder()
-    sharded = parallelize_module(
-        copy.deepcopy(table), world.mesh, RowwiseParallel(input_layouts=Replicate())
-    )
-    ids = torch.randint(24, (1, 12)).to(world.device)
-    torch._dynamo.mark_dynamic(ids, 1)
-    with torch.no_grad():
-        assert_close(torch.compile(sharded, fullgraph=True, backend=recorder)(ids), table(ids))
-    assert len(calls(recorder.forward[0], "aten.embedding.default")) == 1
-
-
-@pytest.mark.core
 @pytest.mark.parametrize("exchange_sizes", [False, True])
 @on_ranks(2, paths=ONE_PATH)
 def test_local_map_keeps_a_length(world, exchange_sizes):
@@ -141,6 +126,24 @@ def test_local_map_refuses_to_guess(world):
     check(world, doubled, lambda x: x.repeat_interleave(2, 1), (3, 6, 4), Shard(1))
     message = error_of(doubled, world.distribute(world.data(3, 7), Shard(1)))
     assert_says(message, "length of dim 1", "of [7]", "DTensor.from_local with a shape")
+
+
+@pytest.mark.core
+@on_ranks(2, paths=ONE_PATH)
+def test_local_map_to_one_row_from_each_rank(world):
+    """Of 3 rows the last rank holds 1, so it alone could take its result for its input's length."""
+    fused_gather.enable()
+    total = local_map(lambda x: x.sum().reshape(1), [Shard(0)], ([Shard(0)],))
+
+    def run(function, length):
+        full = world.data(length)
+        expected = torch.stack([each.sum() for each in full.chunk(2)])
+        assert_close(function(world.distribute(full, Shard(0))).full_tensor(), expected)
+
+    run(total, 3)
+    compiled = torch.compile(total, backend="aot_eager", dynamic=True, fullgraph=True)
+    run(compiled, 9)
+    assert_says(error_of(run, compiled, 3, kind=RuntimeError), "DTensor.from_local with a shape")
 
 
 def to(placement):

@@ -56,10 +56,10 @@ def run(world, patch, left_out=None):
 
 def check(world, index):
     patch = _patches.PATCHES[index]
-    run(world, patch)
-    if patch.is_needed:
+    if patch.is_needed:  # first, in case torch keeps the function that it has once called
         with pytest.raises((Exception, pytest.fail.Exception)):
             run(world, patch, left_out=patch)
+    run(world, patch)
 
 
 @contextlib.contextmanager

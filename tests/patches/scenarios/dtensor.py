@@ -103,12 +103,6 @@ def uneven_loss(world):
     assert_close(gradient, torch.autograd.grad(F.mse_loss(x, y), x)[0])
 
 
-def write_to_gathered_view(world):
-    x = world.distribute(world.data(5, 4), Shard(0))
-    with pytest.raises(RuntimeError, match="had to gather.*clone"):
-        x.view(2, 10).add_(1)
-
-
 def handled_ops(world):
     assert world.distribute(world.data(3, 1), Shard(1)).argmax(1).shape == (3,)
 
