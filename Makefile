@@ -5,7 +5,7 @@ VENV := .venv-$(TORCH)
 BIN := $(VENV)/bin
 CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
-.PHONY: demo test test-slow lint format bench gpu
+.PHONY: demo test test-slow sweep lint format bench gpu
 
 demo: $(VENV)/ready
 	$(BIN)/python -m fused_gather demo
@@ -16,11 +16,15 @@ test: $(VENV)/ready
 test-slow: $(VENV)/ready
 	$(BIN)/python -m pytest -m slow $(ARGS)
 
+sweep: $(VENV)/ready
+	$(BIN)/python -m tests.sweep.run $(ARGS)
+
 lint: $(VENV)/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 format: $(VENV)/ready
 	$(BIN)/ruff check --fix-only .
@@ -32,6 +36,7 @@ bench: $(VENV)/ready
 	$(BIN)/python -m bench.host
 	$(BIN)/python -m bench.one_rank
 	$(BIN)/python -m bench.training
+	$(BIN)/python -m bench.generation
 
 # Installs nothing, so needs no network: PYTHON must have torch, pytest, cmake and ninja.
 gpu:

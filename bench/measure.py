@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import itertools
 import os
 import re
 import statistics
@@ -80,6 +81,15 @@ def _status_bytes(field: str) -> int:
     found = re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
     assert found is not None
     return int(found[1]) * 1024
+
+
+def peak_tensor_bytes(run: Callable[[], object]) -> int:
+    """What torch's allocators held at once: the same at every run, and on any device."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        run()
+    events = profile.profiler.kineto_results.events()  # type: ignore[union-attr]
+    changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
+    return max(itertools.accumulate(change for _, change in changes), default=0)
 
 
 def peak_bytes(run: Callable[[], object], device: str) -> int:

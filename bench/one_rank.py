@@ -25,8 +25,7 @@ import fused_gather
 from bench import copies, measure
 from bench.report import add_output_option, hardware, print_table, progress, save_json
 from examples import llama
-from fused_gather import _inductor
-from fused_gather._torch import compiler
+from fused_gather._compiler import narrow_copies
 
 RANKS = 8
 # Whether each is compiled, and whether it is ours.
@@ -53,8 +52,7 @@ def make_block(width: int, mesh: DeviceMesh) -> nn.Module:
 def setting(variant: str) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if "full-width" in variant:
-            others = [patch for patch in compiler.PATCHES if patch is not _inductor.PATCH]
-            stack.enter_context(mock.patch.object(compiler, "PATCHES", others))
+            stack.enter_context(mock.patch.object(narrow_copies, "move_copies_to_narrow_sides"))
         if VARIANTS[variant][1]:
             stack.enter_context(fused_gather.enabled())
         yield
@@ -103,6 +101,7 @@ def run(variant: str, batch: int, args: argparse.Namespace, mesh: DeviceMesh) ->
             "step ms": seconds * 1e3,
             "busy ms": busy * 1e3,
             "peak MiB": measure.peak_bytes(step, args.device) / 2**20,
+            "tensors MiB": measure.peak_tensor_bytes(step) / 2**20,
             "copied MiB": (copies.copied_by_ops(step) + kernels.bytes) / 2**20,
         }
 
@@ -113,6 +112,7 @@ def main() -> None:
     parser.add_argument("--width", type=int, help="4096 on a GPU, and 512 on the CPU")
     parser.add_argument("--length", type=int, default=1021)
     parser.add_argument("--batches", nargs="+", type=int, default=[4, 1])
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
     add_output_option(parser)
     args = parser.parse_args()
     args.width = args.width or (4096 if args.device == "cuda" else 512)
@@ -121,7 +121,7 @@ def main() -> None:
     mesh, results = init_device_mesh(args.device, (RANKS,)), []
     setup = f"{hardware(args.device)}, bf16, length {args.length}, width {args.width}"
     for batch in args.batches:
-        for variant in VARIANTS:
+        for variant in args.variants:
             results.append(run(variant, batch, args, mesh))
             progress(str(results[-1]))
             save_json(args.out / "one_rank.json", setup, results)

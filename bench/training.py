@@ -1,7 +1,7 @@
 """Trains a Llama on a stream of lengths, with stock torch and with fused_gather.
 
-Stock torch gets each batch padded to a multiple of the ranks, since it cannot run otherwise.
-Each run has new processes and an empty compile cache.
+Stock torch gets each batch padded to a multiple of the ranks, or as it is, which only newer
+versions can run. Each run has new processes and an empty compile cache.
 """
 
 import argparse
@@ -28,10 +28,13 @@ from transformers import LlamaConfig, LlamaForCausalLM
 import fused_gather
 from bench import measure
 from bench.report import add_output_option, hardware, plot, print_table, progress, save_json
-from examples import finetune, llama
+from examples import finetune, llama, plan
 
 BATCH, VOCABULARY, WIDTH = 4, 1024, 256
 LENGTHS = random.Random(0).sample(range(64, 256), 16)
+# On a GPU the two of ours are the same.
+OURS = ["ours", "staged"]
+VARIANTS = ["padded", "unpadded", *OURS]
 
 
 def transformers_llama() -> Any:
@@ -51,20 +54,20 @@ MODELS: dict[str, Any] = {
         llama.parallelize,
         llama.next_token_loss,
     ),
-    "transformers": (transformers_llama, finetune.parallelize, transformers_loss),
+    "transformers": (transformers_llama, plan.parallelize, transformers_loss),
 }
 
 
-def train(name: str, device: str, lengths: list[int], fused: bool, result_file: Path) -> None:
+def train(name: str, device: str, variant: str, result_file: Path) -> None:
     logging.disable(logging.ERROR)  # the table reports a failure
     torch.manual_seed(0)
     make, parallelize, loss_of = MODELS[name]
     unsharded, n = make().to(device), dist.get_world_size()
     mesh = init_device_mesh(device, (n,))
-    lengths = lengths if fused else [-(-length // n) * n for length in lengths]
+    lengths = [-(-length // n) * n for length in LENGTHS] if variant == "padded" else LENGTHS
     batches = [torch.randint(VOCABULARY, (BATCH, length + 1)).to(device) for length in lengths]
     torch.compile(torch.sin)(torch.ones(8, device=device))  # Inductor's one-time set-up
-    if fused:
+    if variant in OURS:
         fused_gather.enable(keep_sharded=True)
     torch.compiler.reset()
     # Stock torch needs its plan to keep DTensors too: the model takes its positions from a shape.
@@ -93,6 +96,7 @@ def train(name: str, device: str, lengths: list[int], fused: bool, result_file: 
         "compile s": first - steady,
         "step ms": steady / len(batches) * 1e3,
         "peak MiB": measure.worst(measure.peak_bytes(epoch, device)) / 2**20,
+        "tensors MiB": measure.worst(measure.peak_tensor_bytes(epoch)) / 2**20,
         "correct": torch.allclose(torch.tensor(losses), torch.tensor(expected), atol=1e-4),
     }
     if dist.get_rank() == 0:
@@ -104,11 +108,11 @@ def run(args: argparse.Namespace, name: str, variant: str) -> dict[str, Any]:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder
         os.environ["FUSED_GATHER_TRANSPORT"] = "staged" if "staged" in variant else "auto"
         result_file = Path(folder, "result.json")
-        main = functools.partial(train, name, args.device, LENGTHS, variant != "stock", result_file)
+        main = functools.partial(train, name, args.device, variant, result_file)
         try:
             measure.launch(main, args.ranks, args.device)
         except ProcessException as error:
-            if variant != "stock":
+            if variant in OURS:
                 raise
             kinds = [line.split(":")[0] for line in str(error).splitlines() if "Error: " in line]
             return {"correct": f"fails ({kinds[-1].split('.')[-1] if kinds else 'aborts'})"}
@@ -120,18 +124,19 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=VARIANTS)
     add_output_option(parser)
     args = parser.parse_args()
-    variants = ["stock", "fused"] + (["fused, staged"] if args.device == "cpu" else [])
     results = []
     for name in args.models:
-        for variant in variants:
+        for variant in args.variants:
             results.append({"model": name, "variant": variant} | run(args, name, variant))
             progress(str(results[-1]))
 
     setup = f"{args.ranks} ranks, {hardware(args.device)}, float32"
     title = f"training: torch {torch.__version__}, {setup}"
-    columns = ["model", "variant", "graphs", "compile s", "step ms", "peak MiB", "correct"]
+    columns = ["model", "variant", "graphs", "compile s", "step ms", "peak MiB", "tensors MiB"]
+    columns += ["correct"]
     cells = [[result.get(column, "") for column in columns] for result in results]
     print(f"\n{title}")
     print_table(
@@ -146,7 +151,7 @@ def main() -> None:
         for name in args.models
     }
     plot(args.out / "training.png", title, "less is better", figures)
-    if any(result["correct"] is not True for result in results if result["variant"] != "stock"):
+    if any(result["correct"] is not True for result in results if result["variant"] in OURS):
         sys.exit("some results were wrong")
 
 

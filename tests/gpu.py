@@ -22,6 +22,7 @@ TEST_SECONDS = 230
 # Each job's paths and its one size of group: starting NCCL ranks takes longer than most tests.
 # What has never run on a GPU goes first.
 TESTS = {
+    "async-tp": ("matmul/test_async_tp.py", 2),
     "matmul-2": ("matmul", 2),
     "matmul-3": ("matmul", 3),
     "short-lengths": ("patches/test_short_lengths.py", 4),

@@ -49,7 +49,7 @@ class Builder:
     ) -> Any:
         """The node goes before `beside`, or else after `after`, into the same pass and checkpoint
         region as `beside`. Its arguments may hold symbolic lengths."""
-        args = fx.node.map_aggregate(args, self.size)  # type: ignore[assignment]
+        args = fx.node.map_aggregate(args, self.size)
         with value(beside).fake_mode, names.enable_python_dispatcher():
             result = target(*fx.node.map_arg(args, value), **kwargs)
         if after is not None and after.op == "placeholder":

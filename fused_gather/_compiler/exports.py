@@ -1,5 +1,7 @@
-"""In an exported program a shard's length is like data, and torch answers questions about it by
-rules that need no guard. Those for a squeeze pick a shape, which is wrong for a shard of one row."""
+"""In an exported program a shard's length is like data, about which torch assumes what it must.
+
+For a squeeze that picks a shape, which is wrong for a shard of one row.
+"""
 
 import weakref
 from collections.abc import Callable
@@ -18,8 +20,8 @@ def refuse_unknown_squeeze(original: Callable[..., Tensor], tensor: Tensor, dims
         for size in (tensor.size(dim) for dim in dims):
             if not names.has_hint(size) and not names.statically_known_true(size != 1):
                 raise ValueError(
-                    f"an exported program cannot squeeze dims {list(dims)} of {list(tensor.shape)}, "
-                    "as a shard may or may not have one row; give the whole's length a `min` of "
-                    "more than the number of ranks squared, or leave that dim out"
+                    f"an exported program cannot squeeze dims {list(dims)} of "
+                    f"{list(tensor.shape)}, as a shard may or may not have one row; give the "
+                    "whole's length a `min` above the number of ranks squared, or skip that dim"
                 )
     return original(tensor, dims)

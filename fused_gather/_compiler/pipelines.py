@@ -150,10 +150,10 @@ def _expose_producer(order: RowsFirst, pack: fx.Node, given: dict[str, Any]) -> 
         builder.call(pack, ops._check_shard.default, *checked, given["group_name"])
     users = list(wait.users)
     _resend(order, start, wait, product)
-    steps = order.from_front(chunk_rows(size, order.num_ranks), own_rows, shape[-1])
+    back = order.from_front(chunk_rows(size, order.num_ranks), own_rows, shape[-1])
     if names.statically_known_true(own_rows == 0):
         # The pipeline replaces the first wait. This one keeps it alive though its result is unused.
-        steps.insert(1, (wait.target,))
-    shard = builder.chain(wait, wait, *steps, DENSE, (aten.view.default, [-1]))
+        back.insert(1, (wait.target,))
+    shard = builder.chain(wait, wait, *back, DENSE, (aten.view.default, [-1]))
     for user in users:
         user.replace_input_with(wait, shard)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from fused_gather._ops import ops
 from fused_gather._torch import names
 
 
@@ -13,8 +14,8 @@ from fused_gather._torch import names
 def register() -> None:
     """Replaces the opaque `_pad_shard` by its check, and a concatenation with zeros."""
     lowering, ir, virtualized = map(names.inductor, ["lowering", "ir", "virtualized:V"])
-    pad_shard = torch.ops.fused_gather._pad_shard.default
-    check = torch.ops.fused_gather._check_shard.default
+    pad_shard = ops._pad_shard.default
+    check = ops._check_shard.default
 
     @lowering.register_lowering(pad_shard, type_promotion_kind=None)
     def _(shard: Any, dim: int, size: Any, slot_numel: Any, group_name: str) -> Any:

@@ -20,8 +20,10 @@ def convolve(original: Callable[..., Any], op: Any, args: Any, kwargs: Any) -> A
         return original(op, args, kwargs)
     if all(each._spec.is_replicated() for each in weights) and not specs.empty_dims(tensor):
         if all(p.is_replicate() or p == Shard(0) for p in tensor.placements):
-            return _on_own_samples(op, given)
-        if _trades_borders(given):
+            return _on_own_shard(op, given)
+        if (border := _border_along_width(given)) == 0:
+            return _on_own_shard(op, given)
+        if border:
             results = original(op, args, kwargs)
             # Older versions lose the input's gradient.
             if op is FORWARD or not (given["output_mask"][0] and results[0] is None):
@@ -29,7 +31,7 @@ def convolve(original: Callable[..., Any], op: Any, args: Any, kwargs: Any) -> A
     return fallback.run_whole(op, args, kwargs)
 
 
-def _on_own_samples(op: Any, given: dict[str, Any]) -> Any:
+def _on_own_shard(op: Any, given: dict[str, Any]) -> Any:
     tensor = given["input"]
     mesh, placements = tensor.device_mesh, tensor.placements
     if isinstance(given.get("grad_output"), DTensor):
@@ -37,22 +39,25 @@ def _on_own_samples(op: Any, given: dict[str, Any]) -> Any:
     results = op(*(x._local_tensor if isinstance(x, DTensor) else x for x in given.values()))
     first, *of_weights = [results] if op is FORWARD else results
     if first is not None:
-        first = specs.wrap(first, mesh, placements, [tensor.size(0), *first.shape[1:]])
+        shape = [tensor.size(0), *first.shape[1:]]
+        shape[-1] *= mesh.size() if placements == (Shard(3),) else 1
+        first = specs.wrap(first, mesh, placements, shape)
     summed = [Partial() if p.is_shard() else p for p in placements]
     of_weights = [None if x is None else specs.wrap(x, mesh, summed, x.shape) for x in of_weights]
     return first if op is FORWARD else (first, *of_weights)
 
 
-def _trades_borders(given: dict[str, Any]) -> bool:
-    """Along the last dim torch does so, with the neighbours in the default group."""
+def _border_along_width(given: dict[str, Any]) -> int | None:
+    """How many columns of its neighbours a rank needs, if torch can trade them."""
     tensor = given["input"]
     if tensor.dim() != 4 or tensor.placements != (Shard(3),) or specs.uneven_dims(tensor, [3]):
-        return False
+        return None
     if given["transposed"] or given["dilation"][-1] != 1:
-        return False
+        return None
     rows, kernel = tensor.size(3) // tensor.device_mesh.size(), given["weight"].size(3)
     stride, padding = given["stride"][-1], given["padding"][-1]
     if padding == 0:
-        return stride == kernel and rows % kernel == 0
+        return 0 if stride == kernel and rows % kernel == 0 else None
     is_world = tensor.device_mesh.size() == dist.get_world_size() and not names.are_we_tracing()
-    return is_world and stride == 1 and kernel == 2 * padding + 1 and padding <= rows
+    is_centred = stride == 1 and kernel == 2 * padding + 1
+    return padding if is_world and is_centred and padding <= rows else None

@@ -67,7 +67,7 @@ def _closures_spelled_out(gm: Any) -> Iterator[None]:
     held = [(node, node.target, node.args) for node in nodes if _closure_text(node) is not None]
     for node, *_ in held:
         node.args = _closure_text(node), *node.args
-        node.target = torch.ops.aten._print.default
+        node.target = names.print_op
     try:
         for module in modules if held else ():
             module.recompile()

@@ -1,6 +1,5 @@
 """Runs an op on whole tensors. That is always right, and costs a gather of each input."""
 
-import contextlib
 import logging
 import traceback
 from pathlib import Path
@@ -16,6 +15,17 @@ from fused_gather._torch import names
 _log = logging.getLogger("fused_gather")
 _logged: set[tuple[Any, str]] = set()
 _LIBRARIES = str(Path(torch.__file__).parent), str(Path(__file__).parents[1])
+
+
+class CopiedView(names.DTensorSpec if names.exists(names.DTensorSpec) else object):  # type: ignore[misc]
+    """The spec of a view that was gathered. It equals no other kind, so that a write to the view
+    finds no cached plan, and comes to us."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, CopiedView) and super().__eq__(other)
+
+    def __hash__(self) -> int:
+        return super().__hash__()
 
 
 def serves(op: Any, args: Any, kwargs: Any) -> bool:
@@ -34,24 +44,18 @@ def run_whole(op: Any, args: Any, kwargs: Any, is_logged: bool = True) -> Any:
     if is_split and is_logged:
         _log_once(op, inputs)
     whole = names.pytree.tree_map_only(DTensor, _whole, (args, kwargs))
-    results, copier = op(*whole[0], **whole[1]), str(op) if is_split else copied_by(inputs[0])
+    results = op(*whole[0], **whole[1])
+    is_copy = is_split or isinstance(inputs[0]._spec, CopiedView)
 
     def wrap(result: Tensor) -> DTensor:
         if result.layout != torch.strided:
             raise refusal(op, inputs)
         spec = specs.make_spec(mesh, [Replicate()] * mesh.ndim, result)
-        if op.is_view and op is not torch.ops.aten.detach.default and copier:
-            spec.fused_gather_copied_by = copier
-            with contextlib.suppress(TypeError):  # with a symbolic size no plan is cached
-                spec._hash = ~hash(spec)  # so that a write finds no plan, and comes to us
+        if op.is_view and op is not torch.ops.aten.detach.default and is_copy:
+            spec = CopiedView(mesh, spec.placements, spec.tensor_meta)
         return DTensor(result, spec, requires_grad=False)
 
     return names.pytree.tree_map_only(Tensor, wrap, results)
-
-
-def copied_by(tensor: DTensor) -> str:
-    """The op that gathered this view, which therefore shares no memory with its base."""
-    return getattr(tensor._spec, "fused_gather_copied_by", "")
 
 
 def _whole(tensor: DTensor) -> Tensor:

@@ -28,8 +28,7 @@ def average(op: Any, args: Any, kwargs: Any) -> Any:
         raise fallback.refusal(op, specs.dtensors_in(given))
     if name in _POINTWISE:
         terms = run(reduction=_NONE)
-        dims = list(range(terms.dim()))
-        return reductions.mean(terms, dims) if specs.uneven_dims(terms, dims) else terms.mean()
+        return reductions.mean(terms, list(range(terms.dim())))
     if name.removesuffix("_backward") in _POINTWISE:
         gradients = run(reduction=_SUM)
         return gradients / gradients.numel()

@@ -13,14 +13,23 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from fused_gather._dtensor import empty_shards, fallback, guards, losses, reductions, specs, views, writes
+from fused_gather._dtensor import (
+    empty_shards,
+    fallback,
+    guards,
+    losses,
+    reductions,
+    specs,
+    views,
+    writes,
+)
 from fused_gather._torch import names
 
 _LONG = 1 << 40
 _assumes_long = contextvars.ContextVar("assumes_long", default=False)
 # Each returns a result or a plan, or None to leave the op to the next.
 _RULES = (
-    *(writes.guard_gathered_view, writes.fill_partial_sum),
+    *(writes.guard_gathered_view, writes.fill_partial_sum, reductions.read_extremum),
     *(views.keep_shards, views.gather_broadcast_rows, reductions.average, losses.average),
 )
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor, Partial, Replicate
 
 from fused_gather._chunk import shape_with, shard_extent
 from fused_gather._dtensor import specs
@@ -13,7 +13,7 @@ from fused_gather._torch import names
 
 aten = torch.ops.aten
 # These return an index, and torch runs them through handlers of their own.
-SEARCHES = {
+SEARCHES: dict[Any, Any] = {
     aten.argmax.default: torch.max,
     aten.argmin.default: torch.min,
     aten.max.dim: torch.max,
@@ -36,9 +36,18 @@ def average(op: Any, args: Any, kwargs: Any) -> Any:
     return mean(args[0], dims, given.get("keepdim"), given["dtype"])
 
 
+def read_extremum(op: Any, args: Any, kwargs: Any) -> Any:
+    """`x.max().item()` would give each rank its own, and ops such as one_hot make a shape of it."""
+    if op is aten._local_scalar_dense.default and {Partial("max"), Partial("min")} & set(
+        args[0].placements
+    ):
+        return op(specs.gather(args[0]))
+    return None
+
+
 def mean(tensor: DTensor, dims: list[int], keepdim: Any = False, dtype: Any = None) -> Any:
     dtype = dtype or tensor.dtype
-    total = tensor.sum(dims, bool(keepdim), dtype=torch.promote_types(dtype, torch.float32))
+    total: Any = tensor.sum(dims, bool(keepdim), dtype=torch.promote_types(dtype, torch.float32))
     return (specs.gather(total, []) / math.prod(tensor.size(dim) for dim in dims)).to(dtype)
 
 
@@ -73,7 +82,7 @@ def _search_shards(op: Any, tensor: DTensor, dim: int, keepdim: bool) -> Any:
     )
     values, winner = SEARCHES[op](values, dim, True)
     placements = [Replicate() if p.is_shard(dim) else p for p in tensor.placements]
-    results = [
+    results: list[Any] = [
         specs.wrap(each, mesh, placements, shape_with(shape, dim, 1))
         for each in (values, indices.gather(dim, winner))
     ]

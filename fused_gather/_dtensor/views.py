@@ -23,7 +23,8 @@ def keep_shards(op: Any, args: Any, kwargs: Any) -> Any:
         return None
     schema = names.OpSchema(op, (tensor._spec, args[1]), {})
     meta = tensor._op_dispatcher.sharding_propagator._propagate_tensor_meta_non_cached(schema)
-    local_shape, places = list(meta.shape), {}
+    local_shape = list(meta.shape)
+    places: dict[int, int] = {}
     for dim in specs.splits_of(tensor):
         starts = _dims_after(math.prod(tensor.shape[:dim]), meta.shape)
         same = [d for d in starts if names.statically_known_true(meta.shape[d] == tensor.size(dim))]

@@ -12,11 +12,11 @@ aten = torch.ops.aten
 
 
 def guard_gathered_view(op: Any, args: Any, kwargs: Any) -> Any:
-    if not (isinstance(args[0], DTensor) and (view := fallback.copied_by(args[0]))):
+    if not (isinstance(args[0], DTensor) and isinstance(args[0]._spec, fallback.CopiedView)):
         return None
     if op._schema.is_mutable and torch.Tag.inplace_view not in op.tags:
         raise RuntimeError(
-            f"{op} writes to a view that {view} had to gather, so the sharded tensor would not "
+            f"{op} writes to a view that we had to gather, so the sharded tensor would not "
             "change; write to that tensor itself, or to a clone() of the view"
         )
     return fallback.run_whole(op, args, kwargs) if op.is_view else None

@@ -178,8 +178,8 @@ class _MatmulReduceScatter(torch.autograd.Function):
         ctx.name, ctx.op, ctx.overlap = name, op, overlap
         ctx.save_for_backward(tensor, weight)
         rows = _arguments.chunk_rows_here(tensor.size(1), name)
-        # A tensor of its own: a tracer loses the gradient of one that it has met before, such as the
-        # result of a contiguous() that had nothing to do.
+        # A tensor of its own: a tracer loses the gradient of one that it has met before, such as
+        # the result of a contiguous() that had nothing to do.
         return _matmul_reduce_scatter(overlap, [tensor], [weight], rows, op, name).detach()
 
     @staticmethod

@@ -22,6 +22,9 @@ def register(row: Row, on_call: Callable[[Call], None]) -> None:
 
 
 # It takes no tensor, and so has no row.
-@torch.library.register_fake(torch.fx.node.has_side_effect(ops._check_shard.default).name())
+@torch.library.register_fake(ops._check_shard.default.name())
 def _(shape: list[int], dim: int, size: int, device: torch.device, group_name: str) -> Tensor:
     return torch.empty(0, device=device)
+
+
+torch.fx.node.has_side_effect(ops._check_shard.default)

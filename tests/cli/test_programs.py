@@ -46,7 +46,7 @@ def test_the_example_learns():
         (["bench.kernel", "--device=cpu", "--ranks=4"], ["pack", "unpack"]),
         (
             ["bench.collective", "--rounds=1"],
-            ["all_to_all", "batch", "compiled", "gather", "ragged", "scatter", "tokens"],
+            ["all_to_all", "batch", "compiled", "gather", "ragged", "samples", "scatter", "tokens"],
         ),
     ],
 )

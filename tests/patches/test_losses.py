@@ -98,3 +98,9 @@ def test_in_place_ops(world):
     for view in (x.view(2, 10), x.view(2, 1, 10).view(2, 10)):
         assert_says(error_of(view.add_, 1, kind=RuntimeError), "had to gather", "clone()")
         assert_close(view.clone().add_(1).full_tensor(), world.data(2, 10) + 1)
+
+
+@on_ranks(2, paths=ONE_PATH)
+def test_item_of_a_maximum(world):
+    fused_gather.enable()
+    assert world.distribute(torch.arange(7, device=world.device), Shard(0)).max().item() == 6

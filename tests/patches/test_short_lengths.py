@@ -161,5 +161,5 @@ def test_an_exported_squeeze_is_right_or_refused(world, strict):
         return program.run_decompositions().module()
 
     assert_close(export(5)(world.data(2, 5)), world.shard(world.data(2, 5), 1) * 2)
-    with pytest.raises(Exception, match="cannot squeeze.*`min`"):
+    with pytest.raises(Exception, match=r"cannot squeeze.*`min`"):
         export(2)

@@ -76,7 +76,7 @@ def test_the_context_manager_restores_the_setting_before_it():
 @pytest.mark.parametrize("wraps", [False, True])
 @pytest.mark.parametrize("events", ["EPDU", "PEDU", "EPUD", "PEUED", "EPDEUD", "EPDEDU", "EPEDU"])
 def test_beside_another_librarys_patch(events, wraps):
-    """Enable and disable; the other library patches, and undoes that by putting back what it found."""
+    """We Enable and Disable. It Patches, and Undoes that by putting back what it found."""
     name, heard = "local_shard_size_and_offset", []
     (ours,) = [patch.change for patch in _patches.PATCHES if patch.change.name == name]
     stock, found = vars(Shard)[name], None
@@ -170,7 +170,7 @@ def test_a_patch_that_cannot_apply_costs_only_its_feature(world):
         assert sum("results stay right" in str(each.message) for each in caught) == 1
     with moved("torch._inductor.freezing.fx_graph_cse"):
         run()
-        with config.patch(freezing=True), pytest.raises(Exception, match="freezing.fx_graph_cse"):
+        with config.patch(freezing=True), pytest.raises(Exception, match=r"freezing\.fx_graph_cse"):
             run()
     with moved("torch._inductor.comms.decide_global_ordering_of_comms"):
         fused_gather.enable()

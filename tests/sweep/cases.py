@@ -107,6 +107,10 @@ def verdict_of(world, op, arguments, dim, all_alike, compiled):
     try:
         actual = outcome(function, sharded(world, arguments, dim, all_alike))
     except Exception as error:
+        try:  # torch cannot compile some ops at a symbolic shape at all
+            outcome(function, pytree.tree_map_only(torch.Tensor, copy, arguments))
+        except Exception:
+            return "skipped", ""
         return "raises", f"{type(error).__name__}: {error}"
     try:
         assert_close(actual, expected, atol=1e-3, rtol=1e-3, equal_nan=True)

@@ -1,2 +1,19 @@
-def is_known(name, why):
-    return False
+"""The ops that raise on uneven shards, on all ranks, on some supported torch."""
+
+# These say their name and a remedy.
+REFUSED = {
+    *("as_strided", "as_strided.partial_views", "as_strided_copy", "as_strided_scatter", "stft"),
+    *("nn.functional.linear_cross_entropy.chunked", "to_sparse"),
+    "nn.functional.linear_cross_entropy.chunked_none",
+}
+# These fail within torch, before or after DTensor's planner, with its own error. Run them on
+# full_tensor().
+FAIL_IN_TORCH = {"polar", "tensor_split"}
+# The same, only when compiled with symbolic shapes.
+FAIL_TO_COMPILE = set()
+
+
+def is_known(name, why, compiled):
+    if name in REFUSED and "full_tensor()" in why:
+        return True
+    return name in FAIL_IN_TORCH or (compiled and name in FAIL_TO_COMPILE)

@@ -28,7 +28,11 @@ def sweep(choose, num_ranks, compiled, count):
                 ranks.close()
                 ranks, results = Ranks(num_ranks), [[("", "splits", str(error))]]
             found = [
-                ("refused" if verdict == "raises" and is_known(name, why) else verdict, what, why)
+                (
+                    "refused" if verdict == "raises" and is_known(name, why, compiled) else verdict,
+                    what,
+                    why,
+                )
                 for verdicts in results
                 for what, verdict, why in verdicts
             ]

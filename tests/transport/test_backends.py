@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from torch.testing._internal.distributed import multi_threaded_pg
 
 import fused_gather
-from fused_gather._ops import graph
+from fused_gather import _groups
 from tests.support.errors import assert_says, error_of
 from tests.support.ranks import Ranks
 from tests.support.world import on_ranks, random_tensor
@@ -67,8 +67,8 @@ def test_an_eager_and_a_compiled_rank_make_the_same_call(world):
 def test_no_graph_gives_gloo_torchs_gather_of_a_gpu_tensor(world):
     """The decisions alone, which need no GPU."""
     cpu, cuda = torch.device("cpu"), torch.device("cuda")
-    assert graph.is_plain_collective(cpu, torch.float32, world.name)
-    assert not graph.is_plain_collective(cuda, torch.float32, world.name)
+    assert _groups.is_plain_collective(cpu, torch.float32, world.name)
+    assert not _groups.is_plain_collective(cuda, torch.float32, world.name)
     message = error_of(torch.ops.fused_gather._check_shard, [4, 3], 0, 8, cuda, world.name)
     assert_says(message, "gloo cannot run on cuda tensors", "nccl")
 

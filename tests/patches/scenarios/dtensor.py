@@ -1,6 +1,5 @@
 import functools
 
-import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -81,7 +80,7 @@ def _replicated(function, world):
     assert not calls(recorder.forward[0], "all_gather")
 
 
-replicated_linear = functools.partial(_replicated, F.linear)
+replicated_linear = functools.partial(_replicated, lambda x, w: F.linear(x, w, w[0]))
 replicated_matmul = functools.partial(_replicated, torch.matmul)
 
 
@@ -170,9 +169,11 @@ def size_from_its_formula(world):
 
 
 def stray_lookup(world):
+    mesh = world.mesh
+
     def look_up(table, ids):
-        table = DTensor.from_local(table, world.mesh, [Shard(0)])
-        return F.embedding(DTensor.from_local(ids, world.mesh), table).full_tensor()
+        table = DTensor.from_local(table, mesh, [Shard(0)])
+        return F.embedding(DTensor.from_local(ids, mesh), table).full_tensor()
 
     traced = make_fx(look_up, tracing_mode="symbolic")(world.data(12, 4), torch.arange(5))
     assert len(calls(traced.graph, "aten.embedding.default")) == 1

@@ -1,0 +1,20 @@
+"""A seeded slice of `make sweep`, with the ops that were once wrong."""
+
+import random
+
+import pytest
+
+from tests.sweep.run import sweep
+
+ONCE_WRONG = ["any", "item", "nn.functional.conv1d", "nn.functional.cosine_embedding_loss"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("compiled", "num_ranks", "size"), [(False, 4, 20), (True, 2, 8)])
+def test_each_op_is_right_or_refused(compiled, num_ranks, size):
+    def choose(names):
+        return [*random.Random(num_ranks).sample(sorted(names), size), *ONCE_WRONG]
+
+    found = list(sweep(choose, num_ranks, compiled, count=1 if compiled else 2))
+    assert [each for each in found if each[1] in ("splits", "wrong", "raises")] == []
+    assert sum(verdict == "right" for _, verdict, _ in found) > size / 2
