@@ -84,7 +84,7 @@ def _status_bytes(field: str) -> int:
 
 
 def peak_tensor_bytes(run: Callable[[], object]) -> int:
-    """What torch's allocators held at once: the same at every run, and on any device."""
+    """What torch's allocators held at once. It misses what another thread frees, as gloo's do."""
     with torch.profiler.profile(profile_memory=True) as profile:
         run()
     events = profile.profiler.kineto_results.events()  # type: ignore[union-attr]

@@ -96,7 +96,6 @@ def train(name: str, device: str, variant: str, result_file: Path) -> None:
         "compile s": first - steady,
         "step ms": steady / len(batches) * 1e3,
         "peak MiB": measure.worst(measure.peak_bytes(epoch, device)) / 2**20,
-        "tensors MiB": measure.worst(measure.peak_tensor_bytes(epoch)) / 2**20,
         "correct": torch.allclose(torch.tensor(losses), torch.tensor(expected), atol=1e-4),
     }
     if dist.get_rank() == 0:
@@ -135,8 +134,7 @@ def main() -> None:
 
     setup = f"{args.ranks} ranks, {hardware(args.device)}, float32"
     title = f"training: torch {torch.__version__}, {setup}"
-    columns = ["model", "variant", "graphs", "compile s", "step ms", "peak MiB", "tensors MiB"]
-    columns += ["correct"]
+    columns = ["model", "variant", "graphs", "compile s", "step ms", "peak MiB", "correct"]
     cells = [[result.get(column, "") for column in columns] for result in results]
     print(f"\n{title}")
     print_table(

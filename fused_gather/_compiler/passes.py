@@ -78,7 +78,6 @@ def pin_to_the_backward(graph: fx.Graph) -> None:
     an empty rank that can be a collective, or the only use of one that a checkpoint recomputes."""
     if not holds_ours(graph):
         return
-    must_recompute = names.find("torch._functorch.partitioners:must_recompute")
     recomputed: set[fx.Node] = set()
     for node in graph.nodes:
         is_torchs = getattr(node.target, "namespace", None) == "_c10d_functional"
@@ -88,7 +87,7 @@ def pin_to_the_backward(graph: fx.Graph) -> None:
         # The backward of an autograd.Function has no tag.
         tag = node.meta.get("partitioner_tag", "is_backward" if is_needed else None)
         is_size = isinstance(node.meta.get("val"), int | torch.SymInt)
-        if must_recompute(node):
+        if names.must_recompute(node):
             recomputed.add(node)
         elif tag == "is_backward" and not is_size:
             node.meta["partitioner_tag"] = "must_be_in_backward"

@@ -26,9 +26,7 @@ def are_on(group_name: str) -> bool:
     return (
         names.inductor_config._micro_pipeline_tp
         and (not compiler.is_exporting() or compiler.is_packaging())
-        and names.find("torch.distributed._symmetric_memory").is_symm_mem_enabled_for_group(
-            group_name
-        )
+        and names.symmetric_memory().is_symm_mem_enabled_for_group(group_name)
     )
 
 

@@ -38,8 +38,7 @@ def _text(value: Any) -> str:
 
 def _closure_text(node: fx.Node) -> str | None:
     target: Any = node.target
-    is_dynamos = (getattr(target, "__module__", None) or "").startswith("torch._dynamo.")
-    if not (is_dynamos and target.__name__.replace(" ", "_") in _CLOSURES):
+    if not (names.is_dynamos(target) and target.__name__.replace(" ", "_") in _CLOSURES):
         return None
     cells = dict(zip(target.__code__.co_freevars, target.__closure__ or (), strict=True))
     cells.pop("self", None)  # stands for from_local itself

@@ -35,6 +35,19 @@ def inductor(path: str) -> Any:
     return find(f"torch._inductor.{path}")
 
 
+def symmetric_memory() -> Any:
+    """Its import defines the pipelines' ops."""
+    return find("torch.distributed._symmetric_memory")
+
+
+def must_recompute(node: Any) -> bool:
+    return find("torch._functorch.partitioners:must_recompute")(node)
+
+
+def is_dynamos(function: Any) -> bool:
+    return (getattr(function, "__module__", None) or "").startswith("torch._dynamo.")
+
+
 def exists(name: Any) -> bool:
     return type(name) is not Missing
 

@@ -31,11 +31,10 @@ def _share_nvlink(group_name: str, num_ranks: int, device: torch.device) -> bool
 
     if torch.distributed.get_backend(names.resolve_process_group(group_name)) == "fake":
         return False
-    symmetric_memory = names.find("torch.distributed._symmetric_memory")  # defines the ops
     host = zlib.crc32(socket.gethostname().encode())
     places = exchange(host, device.index)
     # The pipelines need a workspace of the default backend, and NVIDIA's links.
-    is_linked = torch.version.hip is None and symmetric_memory.get_backend(device) == "CUDA"
+    is_linked = torch.version.hip is None and names.symmetric_memory().get_backend(device) == "CUDA"
     is_linked &= all(other == host for other, _ in places)
     if is_linked and os.environ.get("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES") != "1":
         peers = {index for _, index in places} - {device.index}

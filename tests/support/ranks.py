@@ -20,7 +20,7 @@ import fused_gather
 # CPU ranks fork from a server that has imported all this once. CUDA does not survive a fork.
 PRELOADED = ["fused_gather", "pytest", "torch._inductor.compile_fx"]
 multiprocessing.set_forkserver_preload(PRELOADED)
-TIMEOUT_SECONDS = int(os.environ.get("TT", 600))
+TIMEOUT_SECONDS = 600
 
 
 class Skipped(str):
