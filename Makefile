@@ -35,6 +35,7 @@ bench: $(VENV)/ready
 	$(BIN)/python -m bench.collective
 	$(BIN)/python -m bench.host
 	$(BIN)/python -m bench.one_rank
+	$(BIN)/python -m bench.pipelines
 	$(BIN)/python -m bench.training
 	$(BIN)/python -m bench.generation
 

@@ -15,6 +15,7 @@ from torch import fx
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
+from fused_gather._compiler import cache_key
 from fused_gather._torch import groups, names
 
 _TOLD_BY_REPR = bool, int, str, torch.dtype, torch.Size, Shard, Replicate, Partial
@@ -51,7 +52,8 @@ def _closure_text(node: fx.Node) -> str | None:
 def make_key(
     original: Callable[..., Any], gm: Any, example_inputs: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    tag = f"{torch.compiler.config.cache_key_tag} {_context(example_inputs)}"
+    theirs = cache_key.remove_from_tag(torch.compiler.config.cache_key_tag)
+    tag = f"{cache_key.add_to_tag(theirs)} {_context(example_inputs)}"
     if not hasattr(DTensor, "_stable_hash_for_caching"):
         example_inputs = [_without_values(each) for each in example_inputs]
     with torch.compiler.config.patch(cache_key_tag=tag), _closures_spelled_out(gm):  # type: ignore[attr-defined]

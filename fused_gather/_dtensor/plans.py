@@ -68,11 +68,13 @@ def plan_or_run(
         with names.disable_tracing() if is_searched else contextlib.nullcontext():
             best = _with_few_guards(plan, inputs) if is_symbolic else plan()
     except RuntimeError as error:
-        if op.namespace != "aten" and isinstance(error, NotImplementedError):
-            raise fallback.refusal(op, inputs) from error  # it might communicate or keep state
-        if op.namespace != "aten" or any(each.device_mesh != mesh for each in inputs):
-            raise
-        return fallback.run_whole(op, args, kwargs)
+        # Another library's op might communicate, or keep state.
+        is_plain = op.namespace == "aten" and all(each.device_mesh == mesh for each in inputs)
+        if is_plain and fallback.serves(op, args, kwargs):
+            return fallback.run_whole(op, args, kwargs)
+        if isinstance(error, NotImplementedError):
+            raise fallback.refusal(op, inputs) from error
+        raise
     if not isinstance(best, names.OutputSharding):
         return best
     if op.overloadpacket is torch.ops.aten.squeeze_ and best.output_spec.shape != args[0].shape:

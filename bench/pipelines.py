@@ -1,0 +1,79 @@
+"""Counts async TP's pipelines in a training step, on one rank of the fake process group.
+
+Stock torch gets a static, even length, and we an uneven, dynamic one. Inductor's graph passes run,
+and no code is generated.
+"""
+
+import argparse
+import collections
+import copy
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._functorch.aot_autograd import make_boxed_func
+from torch._inductor import compile_fx
+from torch._inductor.fx_passes.post_grad import post_grad_passes, view_to_reshape
+from torch._inductor.virtualized import V
+from torch.distributed import _symmetric_memory
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+import fused_gather
+from bench import measure
+from bench.report import print_table
+from bench.training import MODELS, VOCABULARY
+
+RANKS, KINDS = 8, ("fused_all_gather_matmul", "fused_matmul_reduce_scatter")
+
+
+def count(name: str, mesh: DeviceMesh, batch: int, is_ours: bool) -> str:
+    counts: collections.Counter[str] = collections.Counter()
+
+    def run_passes(module: torch.fx.GraphModule, inputs: Any, **_: Any) -> Any:
+        unfused = make_boxed_func(torch.fx.GraphModule(module, copy.deepcopy(module.graph)))
+        with V.set_fake_mode(torch._guards.detect_fake_mode(inputs)):
+            view_to_reshape(module)
+            post_grad_passes(module, is_inference=False)
+        counts.update(str(node.target) for node in module.graph.nodes)
+        return unfused
+
+    def backend(graph: torch.fx.GraphModule, inputs: Any) -> Any:
+        return compile_fx.compile_fx(graph, inputs, inner_compile=run_passes)
+
+    make, parallelize, loss_of = MODELS[name]
+    with fused_gather.enabled(keep_sharded=True):
+        model = parallelize(make(), mesh)
+    if is_ours:
+        fused_gather.enable(keep_sharded=True)
+    model.compile(backend=backend, fullgraph=True, dynamic=None if is_ours else False)
+    tokens = torch.randint(VOCABULARY, (batch, 1 + (125 if is_ours else 128)))
+    loss_of(model, tokens).backward()
+    fused_gather.disable()
+    return " + ".join(str(counts[f"symm_mem.{kind}.default"]) for kind in KINDS)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--batches", nargs="+", type=int, default=[4, 1])
+    args = parser.parse_args()
+    os.environ["FUSED_GATHER_TRANSPORT"] = "staged"
+    measure.join_fake_group(RANKS)
+    mesh = init_device_mesh("cpu", (RANKS,))
+    with (
+        _symmetric_memory._test_mode(),
+        torch._inductor.config.patch(_micro_pipeline_tp=True, force_disable_caches=True),
+    ):
+        rows = [
+            [name, str(batch), *(count(name, mesh, batch, is_ours) for is_ours in (False, True))]
+            for name in args.models
+            for batch in args.batches
+        ]
+    print(f"\npipelined gathers + reduce-scatters: torch {torch.__version__}")
+    print_table(["model", "batch", "stock", "ours"], rows)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
