@@ -8,6 +8,7 @@ import torch
 
 from fused_gather import _compiler, _patches
 from fused_gather._dtensor import from_local, guards, plans, styles
+from fused_gather._torch import names
 
 
 class _Options(NamedTuple):
@@ -63,6 +64,7 @@ def _switch_to(options: _Options | None) -> None:
     features = set()
     if options is not None:
         features = {"enable", *(name for name, is_on in options._asdict().items() if is_on)}
+        names.require(*names.OF_DTENSOR)
         _patches.check(features)
     if options != _options:
         if options is not None and options.keep_sharded:

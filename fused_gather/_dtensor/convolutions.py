@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Partial, Shard
 
 from fused_gather._dtensor import fallback, specs
@@ -19,15 +18,9 @@ def convolve(original: Callable[..., Any], op: Any, args: Any, kwargs: Any) -> A
     if not (isinstance(tensor, DTensor) and specs.is_ours(tensor)):
         return original(op, args, kwargs)
     if all(each._spec.is_replicated() for each in weights) and not specs.empty_dims(tensor):
-        if all(p.is_replicate() or p == Shard(0) for p in tensor.placements):
+        is_by_sample = all(p.is_replicate() or p == Shard(0) for p in tensor.placements)
+        if is_by_sample or _has_whole_windows(given):
             return _on_own_shard(op, given)
-        if (border := _border_along_width(given)) == 0:
-            return _on_own_shard(op, given)
-        if border:
-            results = original(op, args, kwargs)
-            # Older versions lose the input's gradient.
-            if op is FORWARD or not (given["output_mask"][0] and results[0] is None):
-                return results if op is FORWARD else tuple(results)
     return fallback.run_whole(op, args, kwargs)
 
 
@@ -47,17 +40,11 @@ def _on_own_shard(op: Any, given: dict[str, Any]) -> Any:
     return first if op is FORWARD else (first, *of_weights)
 
 
-def _border_along_width(given: dict[str, Any]) -> int | None:
-    """How many columns of its neighbours a rank needs, if torch can trade them."""
-    tensor = given["input"]
-    if tensor.dim() != 4 or tensor.placements != (Shard(3),) or specs.uneven_dims(tensor, [3]):
-        return None
-    if given["transposed"] or given["dilation"][-1] != 1:
-        return None
-    rows, kernel = tensor.size(3) // tensor.device_mesh.size(), given["weight"].size(3)
-    stride, padding = given["stride"][-1], given["padding"][-1]
-    if padding == 0:
-        return 0 if stride == kernel and rows % kernel == 0 else None
-    is_world = tensor.device_mesh.size() == dist.get_world_size() and not names.are_we_tracing()
-    is_centred = stride == 1 and kernel == 2 * padding + 1
-    return padding if is_world and is_centred and padding <= rows else None
+def _has_whole_windows(given: dict[str, Any]) -> bool:
+    """Whether an image is split by width between windows that do not overlap, as patches are."""
+    tensor, kernel = given["input"], given["weight"].size(-1)
+    if tensor.dim() != 4 or tensor.placements != (Shard(3),) or given["transposed"]:
+        return False
+    is_tiling = [given[name][-1] for name in ("stride", "padding", "dilation")] == [kernel, 0, 1]
+    unit = kernel * tensor.device_mesh.size()
+    return is_tiling and names.statically_known_true(tensor.size(3) % unit == 0)

@@ -12,8 +12,8 @@ from fused_gather._torch import names
 
 
 def keep_first_source(original: Callable[..., None], obj: Any, tracer: Any, proxy: Any) -> None:
-    """The tracer takes a symbol from the latest size that equals it. That can be one which was
-    computed from the symbol, such as `1 * s`, or a gradient's, which the forward pass lacks."""
+    """The tracer takes a symbol from the latest size that equals it. If that was computed from the
+    symbol, as `batch * s` is at a batch of 1, tracing ends in RecursionError."""
     symbol = obj.node.expr if isinstance(obj, torch.SymInt) else None
     first = None if symbol is None else tracer.sympy_expr_tracker.get(symbol)
     original(obj, tracer, proxy)

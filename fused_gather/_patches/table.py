@@ -149,9 +149,11 @@ PATCHES = [
     Patch("enable", "last_token", Wrap(
         f"{_TENSOR}._dtensor_spec:DTensorSpec._hash_impl", "self", shims.hash_symbolic_strides)),
     Patch("enable", "size_equals_a_symbol", Wrap(
-        f"{_TRACER}:set_proxy_slot", "obj, tracer, proxy", shims.keep_first_source)),
+        f"{_TRACER}:set_proxy_slot", "obj, tracer, proxy", shims.keep_first_source),
+        before=(2, 16)),
     Patch("enable", "size_from_its_formula", Wrap(
-        f"{_TRACER}:_build_proxy_for_sym_expr", "tracer, expr, out", shims.rebuild_any_size)),
+        f"{_TRACER}:_build_proxy_for_sym_expr", "tracer, expr, out", shims.rebuild_any_size),
+        before=(2, 16)),
     Patch("enable", "stray_lookup", Wrap(
         f"{_TENSOR}._sharding_prop:ShardingPropagator._propagate_tensor_meta_non_cached",
         "self, op_schema", shims.infer_without_tracing), before=(2, 13)),

@@ -124,6 +124,12 @@ OutputSharding = find("torch.distributed.tensor._op_schema:OutputSharding")
 redistribute_local_tensor = find("torch.distributed.tensor._redistribute:redistribute_local_tensor")
 correct_aliasing = find("torch.utils._python_dispatch:return_and_correct_aliasing")
 mesh_resources = find("torch.distributed.device_mesh:_mesh_resources")
+# What enable() requires at once, since they would otherwise fail amid a model, on some ranks.
+OF_DTENSOR = (
+    *(StridedShard, local_tensor_mode, clear_plan_cache, DTensorSpec, TensorMeta, OpSchema),
+    *(OutputSharding, redistribute_local_tensor, correct_aliasing, mesh_resources, wrap_or_wait),
+    *(FakeTensor, FunctionalTensor, AsyncCollectiveTensor, are_we_tracing, are_transforms_active),
+)
 
 
 def argument_names(op: Any) -> tuple[str, ...]:
