@@ -53,6 +53,9 @@ def plan_or_run(
     is_handled = op in dispatcher._custom_op_handlers  # which then wants a plan
     if is_handled or not specs.is_ours(inputs[0]):
         return plan()
+    # Planning would run its effect outside the trace, and a shard's check raises on one rank alone.
+    if op is torch.ops.aten._linalg_check_errors.default:
+        return fallback.run_whole(op, args, kwargs, is_logged=False)
     is_symbolic = any(names.is_symbolic(size) for each in inputs for size in each.shape)
     for each in inputs if is_symbolic else ():
         guards.note_lengths(each)

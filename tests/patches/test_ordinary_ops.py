@@ -107,6 +107,21 @@ def test_reductions_with_an_empty_shard(world):
 
 
 @pytest.mark.core
+@on_ranks(2, paths=ONE_PATH)
+def test_linear_algebra_that_checks_its_result(world):
+    fused_gather.enable()
+
+    def inverse(x):
+        return torch.linalg.inv(x.mT @ x)
+
+    check_one_graph(world, inverse, inverse)
+    last_is_singular = torch.stack([torch.eye(2), torch.eye(2), torch.zeros(2, 2)])
+    sharded = world.distribute(last_is_singular.to(world.device), Shard(0))
+    message = error_of(torch.linalg.inv, sharded, kind=torch.linalg.LinAlgError)
+    assert_says(message, "element 2", "singular")
+
+
+@pytest.mark.core
 @pytest.mark.parametrize("exchange_sizes", [False, True])
 @on_ranks(2, paths=ONE_PATH)
 def test_local_map_keeps_a_length(world, exchange_sizes):
