@@ -54,7 +54,7 @@ def plan_or_run(
     if is_handled or not specs.is_ours(inputs[0]):
         return plan()
     # Planning would run its effect outside the trace, and a shard's check raises on one rank alone.
-    if op is torch.ops.aten._linalg_check_errors.default:
+    if op is names.check_linalg_errors:
         return fallback.run_whole(op, args, kwargs, is_logged=False)
     is_symbolic = any(names.is_symbolic(size) for each in inputs for size in each.shape)
     for each in inputs if is_symbolic else ():

@@ -19,9 +19,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fused_gather
 from tests.support.world import World
 
-OPS = {op.full_name: op for op in op_db if not op.has_nondeterministic_output}
-# Their result is whatever memory held.
-OPS = {name: op for name, op in OPS.items() if "empty" not in name and "resize" not in name}
+# The result of those left out is whatever memory held.
+OPS = {op.full_name: op for op in op_db if "empty" not in op.name and "resize" not in op.name}
 _turns = itertools.count()
 
 
