@@ -87,7 +87,7 @@ def peak_tensor_bytes(run: Callable[[], object]) -> int:
     """What torch's allocators held at once. It misses what another thread frees, as gloo's do."""
     with torch.profiler.profile(profile_memory=True) as profile:
         run()
-    events = profile.profiler.kineto_results.events()  # type: ignore[union-attr]
+    events = profile.profiler.kineto_results.events()
     changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
     return max(itertools.accumulate(change for _, change in changes), default=0)
 
