@@ -68,11 +68,24 @@ def read_strides_after_sizes(
 def hash_symbolic_strides(original: Callable[..., int], spec: Any) -> int:
     """Torch looks up a plan by this hash unless a size is symbolic. `x[:, -1:]` has only a symbolic
     stride, which has no hash. A new number each time finds no other tensor's plan."""
-    meta = spec.tensor_meta
+    return next(_NUMBERS) if _has_only_symbolic_strides(spec) else original(spec)
+
+
+def compare_hashes_first(original: Callable[..., bool], spec: Any, other: Any) -> bool:
+    """The cache also compares the specs that happen to share a bucket. A symbolic stride would then
+    get a guard by chance, or meet one of an earlier trace."""
+    hashes = spec._hash, getattr(other, "_hash", None)
+    is_apart = None not in hashes and hashes[0] != hashes[1]
+    if is_apart and any(map(_has_only_symbolic_strides, (spec, other))):
+        return False
+    return original(spec, other)
+
+
+def _has_only_symbolic_strides(spec: Any) -> bool:
+    meta = getattr(spec, "tensor_meta", None)
     if meta is None or any(isinstance(size, torch.SymInt) for size in meta.shape):
-        return original(spec)
-    is_symbolic = any(isinstance(step, torch.SymInt) for step in meta.stride)
-    return next(_NUMBERS) if is_symbolic else original(spec)
+        return False
+    return any(isinstance(step, torch.SymInt) for step in meta.stride)
 
 
 _NUMBERS = itertools.count()

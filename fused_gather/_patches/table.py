@@ -148,6 +148,8 @@ PATCHES = [
         "mesh, buffers, seq_dims, load_balancer", context_parallel.unshard)),
     Patch("enable", "last_token", Wrap(
         f"{_TENSOR}._dtensor_spec:DTensorSpec._hash_impl", "self", shims.hash_symbolic_strides)),
+    Patch("enable", "last_token_after_eager", Wrap(
+        f"{_TENSOR}._dtensor_spec:DTensorSpec.__eq__", "self, other", shims.compare_hashes_first)),
     Patch("enable", "size_equals_a_symbol", Wrap(
         f"{_TRACER}:set_proxy_slot", "obj, tracer, proxy", shims.keep_first_source),
         before=(2, 16)),

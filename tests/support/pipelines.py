@@ -18,7 +18,11 @@ _OPS = (
 @contextlib.contextmanager
 def stand_ins():
     """Torch's own fallbacks serve as its pipelines. They send the same rows in the same order."""
-    with torch.library._scoped_library("symm_mem", "IMPL") as library, symm_mem._test_mode():
+    with (
+        torch.library._scoped_library("symm_mem", "IMPL") as library,
+        symm_mem._test_mode(),
+        mock.patch("torch.distributed.is_nccl_available"),  # a CPU build skips the pass
+    ):
         for name in _OPS:
             library.impl(name, getattr(symm_mem, f"_{name}_fallback"), "CPU")
         yield

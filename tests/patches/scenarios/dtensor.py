@@ -164,6 +164,23 @@ def last_token(world):
     torch.compile(lambda x: F.linear(x[:, -1:], weight), backend="aot_eager", fullgraph=True)(x)
 
 
+def last_token_after_eager(world):
+    """So many plans are cached, and looked up, that some share a bucket."""
+
+    def function(x):
+        return sum(x[:, -1:].detach() for _ in range(60))
+
+    shapes = [(3, length, 4) for length in range(300, 4, -1)]
+    for shape in shapes:
+        placed(world, world.data(*shape), Replicate())[:, -1:].detach()
+    compiled = torch.compile(function, backend="eager", fullgraph=True)
+    for step, shape in enumerate(shapes):
+        x = placed(world, world.data(*shape), Replicate())
+        torch._dynamo.maybe_mark_dynamic(x, 1)
+        with one_graph_after(step):
+            compiled(x)
+
+
 def size_from_its_formula(world):
     _one_graph(world, lambda x: (x @ x.mT).unsqueeze(0).sum(0), Replicate())
 
