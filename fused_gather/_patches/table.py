@@ -155,7 +155,7 @@ PATCHES = [
         before=(2, 16)),
     Patch("enable", "size_from_its_formula", Wrap(
         f"{_TRACER}:_build_proxy_for_sym_expr", "tracer, expr, out", shims.rebuild_any_size),
-        before=(2, 16)),
+        before=(2, 15)),
     Patch("enable", "stray_lookup", Wrap(
         f"{_TENSOR}._sharding_prop:ShardingPropagator._propagate_tensor_meta_non_cached",
         "self, op_schema", shims.infer_without_tracing), before=(2, 13)),

@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.experimental import local_map
 from torch.distributed.tensor.experimental._attention import context_parallel_unshard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, make_fx
 from torch.testing import assert_close
 
 from tests.support.compiling import Recorder, calls, one_graph_after
@@ -182,7 +182,14 @@ def last_token_after_eager(world):
 
 
 def size_from_its_formula(world):
+    def three_factors(x):
+        with disable_proxy_modes_tracing():  # as in DTensor's planner
+            size = x.size(0) * x.size(1) * x.size(3)
+        return x.new_ones(size)
+
     _one_graph(world, lambda x: (x @ x.mT).unsqueeze(0).sum(0), Replicate())
+    graph = make_fx(three_factors, tracing_mode="symbolic")(world.data(2, 3, 4, 5))
+    assert graph(world.data(3, 4, 5, 6)).shape == (72,)
 
 
 def stray_lookup(world):
