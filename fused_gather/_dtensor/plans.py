@@ -19,6 +19,7 @@ from fused_gather._dtensor import (
     guards,
     losses,
     reductions,
+    rewrites,
     specs,
     views,
     writes,
@@ -31,6 +32,8 @@ _assumes_long = contextvars.ContextVar("assumes_long", default=False)
 _RULES = (
     *(writes.guard_gathered_view, writes.fill_partial_sum, reductions.read_extremum),
     *(views.keep_shards, views.gather_broadcast_rows, reductions.average, losses.average),
+    *(rewrites.spell_out_dims, rewrites.squeeze_by_global_shape, rewrites.gather_norm_weights),
+    rewrites.sum_up_divisor,
 )
 
 

@@ -22,8 +22,7 @@ SEARCHES: dict[Any, Any] = {
 
 
 def _reduced_dims(tensor: DTensor, dims: Any) -> list[int]:
-    dims = [dims] if isinstance(dims, int) else dims or range(tensor.dim())
-    return [dim % max(tensor.dim(), 1) for dim in dims]
+    return specs.as_dims(tensor, range(tensor.dim()) if dims in (None, [], ()) else dims)
 
 
 def average(op: Any, args: Any, kwargs: Any) -> Any:

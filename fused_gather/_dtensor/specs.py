@@ -45,6 +45,10 @@ def uneven_dims(tensor: DTensor, dims: Collection[int]) -> list[int]:
     ]
 
 
+def as_dims(tensor: DTensor, dims: int | Sequence[int]) -> list[int]:
+    return [dim % max(tensor.dim(), 1) for dim in ([dims] if isinstance(dims, int) else dims)]
+
+
 def dtensors_in(*values: Any) -> list[DTensor]:
     return [each for each in names.pytree.tree_leaves(values) if isinstance(each, DTensor)]
 

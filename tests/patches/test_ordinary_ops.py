@@ -106,6 +106,31 @@ def test_reductions_with_an_empty_shard(world):
         check(world, function, function, (3, 3, 4), Shard(1), Shard(1))
 
 
+# Of 3 rows the ranks hold 2 and 1.
+MISPLANNED = {
+    "sum of all dims": lambda x: x.sum([], True) * x,
+    "amax of all dims": lambda x: x.amax([], True),
+    "divide by a partial sum": lambda x: x.amax() / x.square().sum(1),
+    "select from the end": lambda x: x.select(-1, 2) * 2,
+    "squeeze": lambda x: x.squeeze(),
+    "squeeze the shard's dim": lambda x: x.squeeze(1),
+    "squeeze two dims": lambda x: x.squeeze((0, 1)),
+    "squeeze in place": lambda x: x.detach().clone().squeeze_(),
+    "write to a squeezed view": lambda x: ((y := x.detach().clone()).squeeze().mul_(2), y)[1],
+    "a norm's sharded weight": lambda x: nn.functional.layer_norm(x, [3, 4], x[0], x[0]),
+}
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("name", MISPLANNED)
+@on_ranks(2, paths=ONE_PATH)
+def test_what_older_torch_plans_wrongly(world, name):
+    fused_gather.enable()
+    function = MISPLANNED[name]
+    for run in (function, torch.compile(function, dynamic=True, backend="aot_eager")):
+        check(world, run, function, (1, 3, 4), Shard(1))
+
+
 @pytest.mark.core
 @on_ranks(2, paths=ONE_PATH)
 def test_linear_algebra_that_checks_its_result(world):

@@ -4,13 +4,14 @@
 REFUSED = {
     *("as_strided", "as_strided.partial_views", "as_strided_copy", "as_strided_scatter", "stft"),
     *("nn.functional.linear_cross_entropy.chunked", "to_sparse"),
-    "nn.functional.linear_cross_entropy.chunked_none",
+    *("nn.functional.linear_cross_entropy.chunked_none", "linalg.householder_product", "ormqr"),
+    *("_batch_norm_with_update", "_native_batch_norm_legit"),
 }
 # These fail within torch, before or after DTensor's planner, with its own error. Run them on
 # full_tensor().
 FAIL_IN_TORCH = {"polar", "tensor_split"}
 # The same, only when compiled with symbolic shapes.
-FAIL_TO_COMPILE = set()
+FAIL_TO_COMPILE = {"cumprod", "linalg.householder_product"}
 
 
 def is_known(name, why, compiled):
