@@ -33,7 +33,7 @@ _RULES = (
     *(writes.guard_gathered_view, writes.fill_partial_sum, reductions.read_extremum),
     *(views.keep_shards, views.gather_broadcast_rows, reductions.average, losses.average),
     *(rewrites.spell_out_dims, rewrites.squeeze_by_global_shape, rewrites.gather_norm_weights),
-    rewrites.sum_up_divisor,
+    *(rewrites.sum_up_divisor, rewrites.keep_dims_afterwards, rewrites.gather_for_torch_2_11),
 )
 
 

@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 
 from fused_gather._chunk import shape_with, shard_extent
 from fused_gather._dtensor import specs
-from fused_gather._torch import names
+from fused_gather._torch import TORCH_VERSION, names
 
 aten = torch.ops.aten
 # These return an index, and torch runs them through handlers of their own.
@@ -61,7 +61,8 @@ def search(original: Callable[..., Any], op: Any, args: Any, kwargs: Any) -> Any
     # Torch reads the shard's offset from a tensor, which has no value while tracing.
     elif split and names.are_we_tracing() and given["dim"] is not None:
         return _search_shards(op, specs.gather(tensor, []), dims[0], given["keepdim"])
-    if names.are_we_tracing():
+    # Torch 2.11 would gather scalars, which gloo refuses.
+    if names.are_we_tracing() or (given["dim"] is None and TORCH_VERSION < (2, 12)):
         tensor = specs.gather(tensor, dims)
     return original(op, (tensor, *args[1:]), kwargs)
 

@@ -1,4 +1,4 @@
-"""Calls that older versions of torch plan wrongly, as equal ones that they plan rightly."""
+"""Calls that some versions of torch plan wrongly, as equal ones that they plan rightly."""
 
 from typing import Any
 
@@ -7,11 +7,13 @@ from torch.distributed.tensor import DTensor
 
 from fused_gather._chunk import has_shard_under
 from fused_gather._dtensor import fallback, specs
-from fused_gather._torch import names
+from fused_gather._torch import TORCH_VERSION, names
 
 aten = torch.ops.aten
 _ALL_DIMS_IF_NONE = {"sum", "nansum", "mean", "amax", "amin", "var", "std", "linalg_vector_norm"}
 _NORM_BACKWARDS = {"native_layer_norm_backward", "_fused_rms_norm_backward"}
+# Torch 2.11 gives two of these a global index into a shard, and reuses a plan for other padding.
+_MISPLANNED = {aten.index_put.default, aten.index_add.default, aten.constant_pad_nd.default}
 
 
 def spell_out_dims(op: Any, args: Any, kwargs: Any) -> Any:
@@ -67,3 +69,19 @@ def sum_up_divisor(op: Any, args: Any, kwargs: Any) -> Any:
         return None
     summed = specs.gather(divisor, [])
     return None if summed is divisor else op(args[0], summed)
+
+
+def keep_dims_afterwards(op: Any, args: Any, kwargs: Any) -> Any:
+    """Torch numbers the shards of `logsumexp` as if the reduced dims were gone."""
+    if op is not aten.logsumexp.default or not (given := names.bind(op, args, kwargs))["keepdim"]:
+        return None
+    result = op(args[0], given["dim"])
+    for dim in sorted(specs.as_dims(args[0], given["dim"])) if args[0].dim() else ():
+        result = result.unsqueeze(dim)
+    return result
+
+
+def gather_for_torch_2_11(op: Any, args: Any, kwargs: Any) -> Any:
+    if TORCH_VERSION < (2, 12) and op in _MISPLANNED:
+        return fallback.run_whole(op, args, kwargs)
+    return None

@@ -17,6 +17,7 @@ from fused_gather._dtensor import (
     linear,
     local_map,
     placements,
+    plain_operands,
     plans,
     reductions,
     shims,
@@ -150,6 +151,9 @@ PATCHES = [
         f"{_TENSOR}._dtensor_spec:DTensorSpec._hash_impl", "self", shims.hash_symbolic_strides)),
     Patch("enable", "last_token_after_eager", Wrap(
         f"{_TENSOR}._dtensor_spec:DTensorSpec.__eq__", "self, other", shims.compare_hashes_first)),
+    Patch("enable", "plain_mask_first", Wrap(
+        "torch._library.simple_registry:GenericTorchDispatchRuleHolder.find",
+        "self, torch_dispatch_class", plain_operands.find_rule)),
     Patch("enable", "size_equals_a_symbol", Wrap(
         f"{_TRACER}:set_proxy_slot", "obj, tracer, proxy", shims.keep_first_source),
         before=(2, 16)),

@@ -118,6 +118,9 @@ MISPLANNED = {
     "squeeze in place": lambda x: x.detach().clone().squeeze_(),
     "write to a squeezed view": lambda x: ((y := x.detach().clone()).squeeze().mul_(2), y)[1],
     "a norm's sharded weight": lambda x: nn.functional.layer_norm(x, [3, 4], x[0], x[0]),
+    "logsumexp that keeps dims": lambda x: x.logsumexp((0, -1), True) * x.logsumexp(0, True),
+    "argmax of all": lambda x: x.argmax() * x,
+    "two paddings": lambda x: nn.functional.pad(x, (1, 0)) * nn.functional.pad(x, (1, 1))[..., 1:],
 }
 
 

@@ -17,6 +17,12 @@ from tests.support.errors import assert_says, error_of
 from tests.support.world import World, on_ranks
 
 pytestmark = pytest.mark.core
+
+
+def plain_ones(like):
+    return torch.ones(like.shape, device=like.device)
+
+
 # Each takes the sequence, a replicated weight, and one that is sharded by columns.
 PROGRAMS = {
     "a head on rows": lambda x, weight, _: F.linear(x.reshape(-1, 4), weight),
@@ -24,6 +30,9 @@ PROGRAMS = {
     "a router": lambda x, weight, _: F.linear(x, weight).softmax(-1),
     "sharded columns": lambda x, _, weight: F.linear(x, weight),
     "a plain mask": lambda x, *_: x * (torch.arange(x.size(1), device=x.device) % 3)[:, None],
+    "a plain mask first": lambda x, *_: torch.where(plain_ones(x).cumsum(1) > 2, x, 0),
+    "plain rows and a weight": lambda x, weight, _: weight[0] * plain_ones(x) + x,
+    "the largest two": lambda x, *_: x.sort(-1).values[..., 2:] * x.max(-1, True).values,
     "a bias for each row": lambda x, weight, _: F.linear(x, weight, x.detach().sum(0) @ weight.T),
     "a row that is broadcast": lambda x, *_: x * x.mean(1, keepdim=True),
 }

@@ -9,9 +9,12 @@ REFUSED = {
 }
 # These fail within torch, before or after DTensor's planner, with its own error. Run them on
 # full_tensor().
-FAIL_IN_TORCH = {"polar", "tensor_split"}
+FAIL_IN_TORCH = {
+    *("polar", "tensor_split", "masked.prod"),
+    *("nn.functional.rms_norm", "nn.functional.cosine_similarity"),
+}
 # The same, only when compiled with symbolic shapes.
-FAIL_TO_COMPILE = {"cumprod", "linalg.householder_product"}
+FAIL_TO_COMPILE = {"cumprod", "masked.cumprod", "linalg.vander", "linalg.householder_product"}
 
 
 def is_known(name, why, compiled):

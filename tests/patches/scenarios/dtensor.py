@@ -6,7 +6,7 @@ from torch import nn
 from torch._dynamo.utils import counters
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
-from torch.distributed.tensor.experimental import local_map
+from torch.distributed.tensor.experimental import implicit_replication, local_map
 from torch.distributed.tensor.experimental._attention import context_parallel_unshard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, make_fx
@@ -214,6 +214,11 @@ def default_plan(world):
         nn.Linear(4, 4), world.mesh, ColwiseParallel(output_layouts=Shard(0))
     )
     assert linear(world.data(7, 4)).shape == (7, 4)
+
+
+def plain_mask_first(world):
+    with implicit_replication():
+        _one_graph(world, lambda x: torch.ones(x.shape) * x, Shard(1))
 
 
 def plain_mask(world):
