@@ -26,12 +26,13 @@ from fused_gather._dtensor import (
 )
 from fused_gather._torch import names
 
-_LONG = 1 << 40
+_LONG, _LATENCY_OUTWEIGHED = 1 << 40, 1 << 20
 _assumes_long = contextvars.ContextVar("assumes_long", default=False)
 # Each returns a result or a plan, or None to leave the op to the next.
 _RULES = (
     *(writes.guard_gathered_view, writes.fill_partial_sum, reductions.read_extremum),
-    *(views.keep_shards, views.gather_broadcast_rows, reductions.average, losses.average),
+    *(views.keep_shards, views.skip_whole_slice, views.gather_broadcast_rows),
+    *(reductions.average, losses.average),
     *(rewrites.spell_out_dims, rewrites.squeeze_by_global_shape, rewrites.gather_norm_weights),
     *(rewrites.sum_up_divisor, rewrites.keep_dims_afterwards, rewrites.gather_for_torch_2_11),
 )
@@ -122,6 +123,12 @@ def is_shardable(
     if _assumes_long.get():
         shape = [_LONG if names.is_symbolic(s) and names.has_hint(s) else s for s in shape]
     return original(shape, *args, **kwargs)
+
+
+def weigh_bytes(original: Callable[[Any], Any], spec: Any) -> Any:
+    """Torch weighs a collective's bytes against its latency, and guards on the length at which they
+    tie. Any plan is right at all lengths, so we take the one for long ones."""
+    return original(spec) * (_LATENCY_OUTWEIGHED if _assumes_long.get() else 1)
 
 
 def forget_plans() -> None:

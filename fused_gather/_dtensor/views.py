@@ -1,6 +1,7 @@
 """Views and broadcasts of a sharded dim."""
 
 import math
+import sys
 from typing import Any
 
 import torch
@@ -47,6 +48,18 @@ def _dims_after(numel: int, shape: Any) -> list[int]:
     """Those before which the shape has that many elements."""
     dims = range(len(shape))
     return [dim for dim in dims if names.statically_known_true(math.prod(shape[:dim]) == numel)]
+
+
+def skip_whole_slice(op: Any, args: Any, kwargs: Any) -> Any:
+    """Torch cannot tell that `x[:, 0:]` reaches the end of a symbolic dim, and moves the shards."""
+    if op not in (aten.slice.Tensor, aten.slice_backward.default):
+        return None
+    start, end, step = map(names.bind(op, args, kwargs).get, ("start", "end", "step"))
+    if any(isinstance(each, torch.SymInt) for each in (start, end, step)):
+        return None
+    if start or step != 1 or end not in (None, sys.maxsize):
+        return None
+    return aten.alias.default(args[0]) if op.is_view else args[0].clone()
 
 
 def gather_broadcast_rows(op: Any, args: Any, kwargs: Any) -> Any:

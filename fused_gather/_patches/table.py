@@ -125,6 +125,9 @@ PATCHES = [
     Patch("enable", "growing_batch", Wrap(
         f"{_TENSOR}._ops.utils:is_tensor_shardable", "shape, spec, ...", plans.is_shardable),
         saves="one graph for batches shorter and longer than the mesh"),
+    Patch("enable", "cheapest_plan", Wrap(
+        f"{_TENSOR}._collective_utils:spec_to_bytes", "spec", plans.weigh_bytes),
+        saves="one graph for short and long tensors"),
     *(Patch("enable", f"replicated_{op.overloadpacket.__name__}", Entries(
         f"torch:ops.{op}.py_kernels", {_COMPOSITE: partial(linear.decompose, op)}, adds_keys=True),
         saves="multiplying a shard by a replicated weight without a gather")

@@ -82,6 +82,18 @@ def test_the_emptiest_rank_need_not_be_the_last(world):
         assert_close(function(x).full_tensor(), function(world.data(7)))
 
 
+@on_ranks(2, paths=ONE_PATH)
+def test_a_slice_of_all_rows_moves_none(world):
+    """transformers takes one before its head."""
+    fused_gather.enable()
+    functions = 2 * [lambda x: x[:, 0:] * 2]
+    check_one_graph(world, *functions)
+    x = world.distribute(world.data(3, 7, 4), Shard(1)).requires_grad_()
+    result = torch.compile(functions[0], dynamic=True, backend="aot_eager")(x)
+    result.backward(result.detach())
+    assert result.placements == x.grad.placements == x.placements
+
+
 @on_ranks(2, paths=("staged",))
 def test_a_gather_is_logged_once_with_its_line(world):
     fused_gather.enable()

@@ -74,6 +74,10 @@ def growing_batch(world):
 growing_batch.fake_ranks = 8
 
 
+def cheapest_plan(world):
+    _one_graph(world, lambda x: x.detach().sort(1), Shard(1), [(3, 20, 4), (3, 9001, 4)])
+
+
 def _replicated(function, world):
     weight, recorder = nn.Parameter(world.distribute(world.data(4, 4), Replicate())), Recorder()
     _one_graph(world, lambda x: function(x, weight), Shard(1), backend=recorder)
