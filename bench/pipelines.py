@@ -22,9 +22,27 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 import fused_gather
 from bench import measure
 from bench.report import print_table
-from bench.training import MODELS, VOCABULARY
+from bench.training import MODELS, VOCABULARY, WIDTH
+from examples.llama import next_token_loss
 
 RANKS, KINDS = 8, ("fused_all_gather_matmul", "fused_matmul_reduce_scatter")
+
+
+def torchtitan_llama() -> Any:
+    from torchtitan.models.llama3 import Transformer, TransformerModelArgs
+
+    return Transformer(TransformerModelArgs(WIDTH, n_layers=2, n_heads=8, vocab_size=VOCABULARY))
+
+
+def torchtitan_plan(model: Any, mesh: DeviceMesh) -> Any:
+    from torchtitan.models.llama3.infra.parallelize import apply_tp
+
+    apply_tp(model, mesh, loss_parallel=False, enable_float8_tensorwise_tp=False)
+    return model
+
+
+# Only on request, since `pip install torchtitan==0.2.2` brings much else.
+CHOICES = MODELS | {"torchtitan": (torchtitan_llama, torchtitan_plan, next_token_loss)}
 
 
 def count(name: str, mesh: DeviceMesh, batch: int, is_ours: bool) -> str:
@@ -41,7 +59,7 @@ def count(name: str, mesh: DeviceMesh, batch: int, is_ours: bool) -> str:
     def backend(graph: torch.fx.GraphModule, inputs: Any) -> Any:
         return compile_fx.compile_fx(graph, inputs, inner_compile=run_passes)
 
-    make, parallelize, loss_of = MODELS[name]
+    make, parallelize, loss_of = CHOICES[name]
     with fused_gather.enabled(keep_sharded=True):
         model = parallelize(make(), mesh)
     if is_ours:
@@ -55,7 +73,7 @@ def count(name: str, mesh: DeviceMesh, batch: int, is_ours: bool) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--models", nargs="+", choices=CHOICES, default=list(MODELS))
     parser.add_argument("--batches", nargs="+", type=int, default=[4, 1])
     args = parser.parse_args()
     os.environ["FUSED_GATHER_TRANSPORT"] = "staged"
