@@ -1,7 +1,7 @@
 """Counts async TP's pipelines in a training step, on one rank of the fake process group.
 
-Stock torch gets a static, even length, and we an uneven, dynamic one. Inductor's graph passes run,
-and no code is generated.
+Stock torch gets a static, even length, or from 2.16 the uneven, dynamic one that we get. Inductor's
+graph passes run, and no code is generated.
 """
 
 import argparse
@@ -26,6 +26,7 @@ from bench.training import MODELS, VOCABULARY, WIDTH
 from examples.llama import next_token_loss
 
 RANKS, KINDS = 8, ("fused_all_gather_matmul", "fused_matmul_reduce_scatter")
+VARIANTS = ["padded", "unpadded", "ours"] if torch.__version__ >= "2.16" else ["padded", "ours"]
 
 
 def torchtitan_llama() -> Any:
@@ -45,7 +46,7 @@ def torchtitan_plan(model: Any, mesh: DeviceMesh) -> Any:
 CHOICES = MODELS | {"torchtitan": (torchtitan_llama, torchtitan_plan, next_token_loss)}
 
 
-def count(name: str, mesh: DeviceMesh, batch: int, is_ours: bool) -> str:
+def count(name: str, mesh: DeviceMesh, batch: int, variant: str) -> str:
     counts: collections.Counter[str] = collections.Counter()
 
     def run_passes(module: torch.fx.GraphModule, inputs: Any, **_: Any) -> Any:
@@ -62,10 +63,10 @@ def count(name: str, mesh: DeviceMesh, batch: int, is_ours: bool) -> str:
     make, parallelize, loss_of = CHOICES[name]
     with fused_gather.enabled(keep_sharded=True):
         model = parallelize(make(), mesh)
-    if is_ours:
+    if variant == "ours":
         fused_gather.enable(keep_sharded=True)
-    model.compile(backend=backend, fullgraph=True, dynamic=None if is_ours else False)
-    tokens = torch.randint(VOCABULARY, (batch, 1 + (125 if is_ours else 128)))
+    model.compile(backend=backend, fullgraph=True, dynamic=False if variant == "padded" else None)
+    tokens = torch.randint(VOCABULARY, (batch, 1 + (128 if variant == "padded" else 125)))
     loss_of(model, tokens).backward()
     fused_gather.disable()
     return " + ".join(str(counts[f"symm_mem.{kind}.default"]) for kind in KINDS)
@@ -84,12 +85,12 @@ def main() -> None:
         torch._inductor.config.patch(_micro_pipeline_tp=True, force_disable_caches=True),
     ):
         rows = [
-            [name, str(batch), *(count(name, mesh, batch, is_ours) for is_ours in (False, True))]
+            [name, str(batch), *(count(name, mesh, batch, variant) for variant in VARIANTS)]
             for name in args.models
             for batch in args.batches
         ]
     print(f"\npipelined gathers + reduce-scatters: torch {torch.__version__}")
-    print_table(["model", "batch", "stock", "ours"], rows)
+    print_table(["model", "batch", *VARIANTS], rows)
     dist.destroy_process_group()
 
 
