@@ -2,10 +2,13 @@
 
 import contextlib
 import datetime
+import faulthandler
 import gc
 import multiprocessing
 import multiprocessing.connection
 import os
+import pathlib
+import signal
 import tempfile
 import time
 import traceback
@@ -35,6 +38,7 @@ def _share_one_gpu(rank):
 
 
 def _serve(pipe, rank, num_ranks, device, folder):
+    faulthandler.register(signal.SIGUSR1, os.open(f"{folder}/{rank}", os.O_WRONLY | os.O_CREAT))
     if device == "cuda":
         if torch.cuda.device_count() < num_ranks:
             _share_one_gpu(rank)
@@ -103,10 +107,18 @@ class Ranks:
                 (results if succeeded else failures)[rank] = value
                 if not succeeded:  # its peers may now wait for ever
                     deadline = min(deadline, time.monotonic() + 3)
-        failures |= dict.fromkeys(waiting.values(), "did not finish")
+        failures |= {rank: f"did not finish\n{self._stacks(rank)}" for rank in waiting.values()}
         if failures:
             raise AssertionError("".join(f"\nrank {rank}: {why}" for rank, why in failures.items()))
         return [results.get(rank) for rank in range(len(self._pipes))]
+
+    def _stacks(self, rank):
+        path = pathlib.Path(self._folder.name, str(rank))
+        if not (path.exists() and self.processes[rank].is_alive()):
+            return ""
+        os.kill(self.processes[rank].pid, signal.SIGUSR1)
+        time.sleep(0.5)
+        return path.read_text()
 
     def close(self):
         for process in self.processes:
