@@ -35,7 +35,9 @@ def generate(run: Any, model: Any, tokens: torch.Tensor) -> tuple[float, float, 
     dist.barrier()
     times, cache = [time.perf_counter()], None
     for index in range(1 + NEW_TOKENS):
-        logits, cache = run(model, tokens[:, index - 1 : index].clone() if index else tokens, cache)
+        # Stock torch cannot trace a token whose stride changes with the prompt.
+        token = tokens[:, index - 1].clone(memory_format=torch.contiguous_format)[:, None]
+        logits, cache = run(model, token if index else tokens, cache)
         measure.synchronize(tokens.device.type)
         times.append(time.perf_counter())
     return times[1] - times[0], (times[-1] - times[1]) / NEW_TOKENS, logits
