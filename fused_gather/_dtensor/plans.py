@@ -32,7 +32,7 @@ _assumes_long = contextvars.ContextVar("assumes_long", default=False)
 _RULES = (
     *(writes.guard_gathered_view, writes.fill_partial_sum, reductions.read_extremum),
     *(views.keep_shards, views.skip_whole_slice, views.gather_broadcast_rows),
-    *(reductions.average, losses.average),
+    *(reductions.average, reductions.average_in_short_shards, losses.average),
     *(rewrites.spell_out_dims, rewrites.squeeze_by_global_shape, rewrites.gather_norm_weights),
     *(rewrites.sum_up_divisor, rewrites.keep_dims_afterwards, rewrites.gather_for_torch_2_11),
 )

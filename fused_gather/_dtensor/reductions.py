@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor, Partial, Replicate
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from fused_gather._chunk import shape_with, shard_extent
 from fused_gather._dtensor import specs
@@ -33,6 +33,22 @@ def average(op: Any, args: Any, kwargs: Any) -> Any:
     if not specs.uneven_dims(args[0], dims := _reduced_dims(args[0], given.get("dim"))):
         return None
     return mean(args[0], dims, given.get("keepdim"), given["dtype"])
+
+
+def average_in_short_shards(op: Any, args: Any, kwargs: Any) -> Any:
+    """Newer versions gather a dim that is shorter than the mesh, though the mean is over others.
+    A norm would then gather twice for each token that a model generates."""
+    if op is not aten.mean.dim or not names.bind(op, args, kwargs)["keepdim"]:
+        return None
+    tensor, splits = args[0], specs.splits_of(args[0])
+    dims = _reduced_dims(tensor, args[1])
+    if set(splits) & set(dims) or any(type(p) not in (Shard, Replicate) for p in tensor.placements):
+        return None
+    if not any(names.guard_or_false(tensor.size(d) < math.prod(n)) for d, n in splits.items()):
+        return None
+    shape = [1 if dim in dims else size for dim, size in enumerate(tensor.shape)]
+    local = op(tensor._local_tensor, *args[1:], **kwargs)
+    return specs.wrap(local, tensor.device_mesh, tensor.placements, shape)
 
 
 def read_extremum(op: Any, args: Any, kwargs: Any) -> Any:

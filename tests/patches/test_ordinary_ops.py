@@ -7,7 +7,8 @@ import random
 import pytest
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_module
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_module, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.experimental import local_map
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.testing import assert_close
@@ -66,6 +67,25 @@ def test_means(world):
     fused_gather.enable()
     check_one_graph(world, lambda x: x.mean(1), lambda x: x.mean(1))
     check_one_graph(world, lambda x: x.mean(), torch.mean, Shard(1), Shard(1))
+
+
+@pytest.mark.core
+@on_ranks(4, paths=ONE_PATH)
+def test_a_norm_of_fewer_tokens_than_ranks_sends_nothing(world):
+    def norm(x):
+        return x * x.pow(2).mean(-1, keepdim=True).rsqrt()
+
+    fused_gather.enable()
+    for length in (1, 2, 3):
+        x = world.data(2, length, 8).requires_grad_()
+        sharded = distribute_tensor(x.detach(), world.mesh, [Shard(1)]).requires_grad_()
+        with CommDebugMode() as mode:
+            result = norm(sharded)
+        assert mode.get_total_counts() == 0 and result.placements == (Shard(1),)
+        assert_close(result.full_tensor(), norm(x))
+        result.full_tensor().sum().backward()
+        norm(x).sum().backward()
+        assert_close(sharded.grad.full_tensor(), x.grad)
 
 
 @pytest.mark.core
