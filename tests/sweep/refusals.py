@@ -14,7 +14,10 @@ FAIL_IN_TORCH = {
     *("nn.functional.rms_norm", "nn.functional.cosine_similarity"),
 }
 # The same, only when compiled with symbolic shapes.
-FAIL_TO_COMPILE = {"cumprod", "masked.cumprod", "linalg.vander", "linalg.householder_product"}
+FAIL_TO_COMPILE = {
+    *("cumprod", "masked.cumprod", "linalg.vander", "linalg.householder_product"),
+    "nn.functional.interpolate.linear",  # on 2.11, with a fractional scale_factor
+}
 
 
 def is_known(name, why, compiled):
