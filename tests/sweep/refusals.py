@@ -4,19 +4,20 @@
 REFUSED = {
     *("as_strided", "as_strided.partial_views", "as_strided_copy", "as_strided_scatter", "stft"),
     *("nn.functional.linear_cross_entropy.chunked", "to_sparse"),
-    *("nn.functional.linear_cross_entropy.chunked_none", "linalg.householder_product", "ormqr"),
+    *("nn.functional.linear_cross_entropy.chunked_none", "ormqr"),
     *("_batch_norm_with_update", "_native_batch_norm_legit"),
 }
 # These fail within torch, before or after DTensor's planner, with its own error. Run them on
 # full_tensor().
 FAIL_IN_TORCH = {
-    *("polar", "tensor_split", "masked.prod"),
+    *("polar", "tensor_split", "masked.prod", "linalg.ldl_solve", "linalg.householder_product"),
     *("nn.functional.rms_norm", "nn.functional.cosine_similarity"),
 }
 # The same, only when compiled with symbolic shapes.
 FAIL_TO_COMPILE = {
-    *("cumprod", "masked.cumprod", "linalg.vander", "linalg.householder_product"),
+    *("cumprod", "masked.cumprod", "linalg.vander"),
     "nn.functional.interpolate.linear",  # on 2.11, with a fractional scale_factor
+    "nn.functional.multi_margin_loss",  # on 2.11, of one sample
 }
 
 
