@@ -18,6 +18,7 @@ FAIL_TO_COMPILE = {
     *("cumprod", "masked.cumprod", "linalg.vander"),
     "nn.functional.interpolate.linear",  # on 2.11, with a fractional scale_factor
     "nn.functional.multi_margin_loss",  # on 2.11, of one sample
+    "sgn",  # on 2.11
 }
 
 
