@@ -6,6 +6,7 @@ op runs on whole tensors. All this reads only placements and global sizes, so th
 
 import contextlib
 import contextvars
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,6 +15,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from fused_gather._dtensor import (
+    conjugates,
     empty_shards,
     fallback,
     guards,
@@ -53,10 +55,19 @@ def plan_or_run(
     def plan() -> Any:
         return original(dispatcher, op, args, kwargs, *rest, **options)
 
-    mesh = inputs[0].device_mesh
     is_handled = op in dispatcher._custom_op_handlers  # which then wants a plan
     if is_handled or not specs.is_ours(inputs[0]):
         return plan()
+    decide = functools.partial(_decide, plan, dispatcher, op, args, kwargs, inputs)
+    if conjugates.may_be_lost(op, inputs):
+        return conjugates.run(decide, dispatcher, op, args, kwargs)
+    return decide()
+
+
+def _decide(
+    plan: Callable[[], Any], dispatcher: Any, op: Any, args: Any, kwargs: Any, inputs: list[DTensor]
+) -> Any:
+    mesh = inputs[0].device_mesh
     # Planning would run its effect outside the trace, and a shard's check raises on one rank alone.
     if op is names.check_linalg_errors:
         return fallback.run_whole(op, args, kwargs, is_logged=False)

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from fused_gather._torch import names
+from fused_gather._torch import lazy_views, names
+
+_Wrapper: Any = names.AsyncCollectiveTensor if names.exists(names.AsyncCollectiveTensor) else object
 
 
 def is_possible(tensor: Tensor) -> bool:
@@ -27,12 +29,29 @@ def is_transformed(*tensors: Tensor) -> bool:
 
 def wrap(pending: Tensor) -> Tensor:
     _add_missing_waits()
-    return names.wrap_or_wait(pending)
+    result = names.wrap_or_wait(pending)
+    if result.is_complex() and isinstance(result, names.AsyncCollectiveTensor):
+        result.__class__ = _AsyncComplexTensor
+    return result
+
+
+class _AsyncComplexTensor(_Wrapper):
+    """Torch's wrapper drops the flag of conjugate views, also of those that a kernel makes."""
+
+    __slots__ = ()
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = names.pytree.tree_map_only(
+            _Wrapper, _Wrapper.trigger_wait, (args, kwargs or {})
+        )
+        with lazy_views.honoured():
+            return op(*args, **kwargs)
 
 
 @functools.cache
 def _add_missing_waits() -> None:
-    """Torch's wrapper pickles memory that only the wait fills, and loses a lazy view's sign."""
+    """Torch's wrapper pickles memory that only the wait fills, and loses a negative view's sign."""
 
     def reduce(tensor: Any) -> Any:
         tensor.trigger_wait()
@@ -42,7 +61,7 @@ def _add_missing_waits() -> None:
         return op(args[0].trigger_wait())
 
     names.require(names.AsyncCollectiveTensor)
-    copyreg.pickle(names.AsyncCollectiveTensor, reduce)
-    for name in ("aten::_conj", "aten::_neg_view"):
-        with contextlib.suppress(RuntimeError):  # another thread came first
-            torch.library.register_torch_dispatch(name, names.AsyncCollectiveTensor, view)
+    copyreg.pickle(_Wrapper, reduce)
+    copyreg.pickle(_AsyncComplexTensor, reduce)
+    with contextlib.suppress(RuntimeError):  # another thread came first
+        torch.library.register_torch_dispatch("aten::_neg_view", _Wrapper, view)

@@ -99,6 +99,7 @@ DeviceType = find("torch._C._autograd:DeviceType")
 is_zero_tensor = find("torch:Tensor._is_zerotensor")
 is_func_wrapper = find("torch._C._functorch:is_functorch_wrapped_tensor")
 DisableFuncTorch = find("torch._C:_DisableFuncTorch")
+SetExcluded = find("torch._C:_SetExcludeDispatchKeyGuard")
 
 # Derivatives
 SingleLevelFunction = find("torch.autograd.function:_SingleLevelFunction")

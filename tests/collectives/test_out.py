@@ -1,6 +1,7 @@
 """`out=`, and the ragged calls' other keywords."""
 
 import itertools
+import pickle
 
 import numpy as np
 import pytest
@@ -118,6 +119,24 @@ def test_lazy_views_of_an_async_result(world):
     shard = world.shard(full, 0).clone().requires_grad_()
     gather_unpad(shard, 0, 8, async_op=True).conj().backward(full)
     assert_close(shard.grad, world.shard(full.conj() * 2, 0))
+
+
+@pytest.mark.core
+@on_ranks(2)
+def test_a_complex_async_result_in_kernels_that_conjugate(world):
+    full = world.data(5, 5, dtype=torch.complex64)
+    uses = [
+        *(torch.linalg.pinv, lambda x: torch.linalg.pinv(x[1:]), lambda x: x.mul_(1j)),
+        *(lambda x: torch.linalg.lstsq(x, full).solution, lambda x: pickle.loads(pickle.dumps(x))),
+        torch.compile(torch.sin, backend="aot_eager"),
+    ]
+    for use in uses:
+        pending = gather_unpad(world.shard(full, 0), 0, 5, async_op=True)
+        assert_close(use(pending) * 1, use(full.clone()), atol=1e-4, rtol=1e-4)
+    assert_close(gather_unpad(world.shard(full, 0), 0, 5, async_op=True).wait(), full)
+
+    real = gather_unpad(world.shard(full.real, 0), 0, 5, async_op=True)
+    assert_close(torch._neg_view(real) * 1, -full.real)
 
 
 @on_ranks(2)

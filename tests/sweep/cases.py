@@ -51,9 +51,10 @@ def outcome(function, arguments):
     return results, [x.full_tensor() if isinstance(x, DTensor) else x for x in gradients]
 
 
-def cases_of(op, num_ranks, count):
+def cases_of(op, num_ranks, count, is_complex):
     """Samples with a dim to shard, of as many different lengths as there are."""
-    dtypes = [d for d in (torch.float32, torch.int64, torch.cfloat) if op.supports_dtype(d, "cpu")]
+    dtypes = [torch.cfloat] if is_complex else [torch.float32, torch.int64, torch.cfloat]
+    dtypes = [dtype for dtype in dtypes if op.supports_dtype(dtype, "cpu")]
     found = {}
     torch.manual_seed(0)
     random.seed(0)
@@ -124,13 +125,13 @@ def _start():
     logging.disable(logging.CRITICAL)
 
 
-def check(name, compiled, count):
+def check(name, compiled, count, is_complex):
     """For each case, what it was, this rank's verdict and why. Raises if the ranks part ways."""
     _start()
     fused_gather.enable(keep_sharded=True)
     world, op, verdicts = World(dist.get_world_size(), "staged"), OPS[name], []
     store = dist.distributed_c10d._get_default_store()
-    for arguments, dim, all_alike in cases_of(op, world.size, count):
+    for arguments, dim, all_alike in cases_of(op, world.size, count, is_complex):
         shapes = [list(x.shape) for x in tensors_in(arguments)]
         what = f"{shapes}, dim {dim} of {'all' if all_alike else 'the first'}"
         verdict, why = verdict_of(world, op, arguments, dim, all_alike, compiled)

@@ -16,13 +16,15 @@ FAIL_IN_TORCH = {
 # The same, only when compiled with symbolic shapes.
 FAIL_TO_COMPILE = {
     *("cumprod", "masked.cumprod", "linalg.vander"),
-    "nn.functional.interpolate.linear",  # on 2.11, with a fractional scale_factor
+    "nn.functional.interpolate.linear",  # with a fractional scale_factor
     "nn.functional.multi_margin_loss",  # on 2.11, of one sample
-    "sgn",  # on 2.11
+    "sgn",
 }
 
 
 def is_known(name, why, compiled):
     if name in REFUSED and "full_tensor()" in why:
+        return True
+    if "unhashable type: 'complex'" in why:  # DTensor's plan cache cannot hold such a scalar
         return True
     return name in FAIL_IN_TORCH or (compiled and name in FAIL_TO_COMPILE)

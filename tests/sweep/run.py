@@ -16,12 +16,17 @@ from tests.sweep.refusals import is_known
 WORST_FIRST = "splits", "wrong", "raises", "refused", "right", "skipped"
 
 
-def sweep(choose, num_ranks, compiled, count):
+def sweep(choose, num_ranks, compiled, count, is_complex=False):
     """Yields each chosen op's name, its worst verdict, and the case that it is for."""
     ranks = Ranks(num_ranks)
     try:
         for name in choose(ranks.run(_call_names)[0]):
-            arguments = {"name": name, "compiled": compiled, "count": count}
+            arguments = {
+                "name": name,
+                "compiled": compiled,
+                "count": count,
+                "is_complex": is_complex,
+            }
             try:
                 results = ranks.run(_call_check, arguments, {"FUSED_GATHER_TRANSPORT": "staged"})
             except AssertionError as error:
@@ -61,6 +66,7 @@ def main():
     parser.add_argument("--ranks", nargs="+", type=int, default=[2, 4])
     parser.add_argument("--modes", nargs="+", default=["eager", "compiled"])
     parser.add_argument("--cases", type=int, help="for each op: 8 eager ones, or 1 compiled")
+    parser.add_argument("--complex", action="store_true", help="take complex samples")
     args = parser.parse_args()
     multiprocessing.set_forkserver_preload([*PRELOADED, "tests.sweep.cases"])
     failed = False
@@ -68,7 +74,8 @@ def main():
         for num_ranks in args.ranks:
             counts, count = collections.Counter(), args.cases or (8 if mode == "eager" else 1)
             chosen = lambda every: [x for x in every if not args.ops or x in args.ops]  # noqa: E731
-            for name, verdict, case in sweep(chosen, num_ranks, mode == "compiled", count):
+            verdicts = sweep(chosen, num_ranks, mode == "compiled", count, args.complex)
+            for name, verdict, case in verdicts:
                 counts[verdict] += 1
                 print(f"{name}: {verdict}", file=sys.stderr, flush=True)
                 if verdict in WORST_FIRST[:3]:
