@@ -66,6 +66,8 @@ def register_with_inductor(op: Any) -> None:
     names.inductor("lowering:register_lowering")(op, type_promotion_kind=None)(
         lambda *args: create_box(create_kernel(op, *args))
     )
+    # The overlap scheduler would otherwise group it with fusible ops, apart from its wait.
+    names.inductor("lowering:fallbacks").add(op)
 
 
 def _lower(call: Call) -> Tensor:

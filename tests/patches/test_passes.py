@@ -5,7 +5,9 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed._functional_collectives as funcol
+from torch._dispatch.python import no_python_dispatcher
 from torch._inductor import config, config_comms
+from torch.distributed import all_gather_object
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -132,6 +134,13 @@ OPTIONS = {
 }
 
 
+def gather_objects_without_the_gil(*args, **kwargs):
+    """The overlap scheduler compares the ranks' estimates under the Python dispatcher. That keeps
+    the GIL, and can deadlock with gloo's threads in a program with no op of ours."""
+    with no_python_dispatcher():
+        all_gather_object(*args, **kwargs)
+
+
 @pytest.mark.core
 @pytest.mark.parametrize("name", OPTIONS)
 @on_ranks(2, paths=("staged", "cuda"))
@@ -153,15 +162,16 @@ def test_inductors_options_for_collectives(world, name):
     def function(a, b):
         x, y = reduce_scatter_unpad(a, 0), reduce_scatter_unpad(b, 0)
         sizes = [4, 3]
-        moved = all_to_all_unpad(x, 0, 7, 1)
+        moved = all_to_all_unpad(-x, 0, 7, 1)  # beside an op that Inductor may fuse
         return x, y, gather_unpad(x, 0, 7), gather_unpad(y, 0, 7), gather_ragged(y, 0, sizes), moved
 
     a, b = world.data(7, 4), world.data(7, 4, seed=1) * 100
     with (
         # Before 2.15 the overlap scheduler asks for a GPU's bandwidth, whatever the device.
         mock.patch("torch.utils._runtime_estimation.get_gpu_dram_gbps", lambda: 1000, create=True),
+        mock.patch("torch.distributed.all_gather_object", gather_objects_without_the_gil),
         config_comms.patch(runtime_estimations_use_nccl_lib_estimations=name == "NCCL's estimates"),
     ):
         results = torch.compile(function, fullgraph=True, options=OPTIONS[name])(a, b)
-    expected = world.shard(a, 0), world.shard(b, 0), a, b, b, world.shard(a, 1)
+    expected = world.shard(a, 0), world.shard(b, 0), a, b, b, world.shard(-a, 1)
     assert_close(results, tuple(2 * each for each in expected))
