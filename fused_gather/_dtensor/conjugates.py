@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
+from fused_gather._dtensor import specs
 from fused_gather._torch import lazy_views, names
 
 
@@ -23,13 +24,12 @@ def run(decide: Callable[[], Any], dispatcher: Any, op: Any, args: Any, kwargs: 
         plan = decide()
         if not isinstance(plan, names.OutputSharding):
             return plan
-        call = dispatcher.unwrap_to_op_info(op, args, kwargs)
-        call.output_sharding = plan
-        results = dispatcher._dispatch_get_local_results_slow_path(op, args, call)
+        results = specs.run_on_shards(dispatcher, op, args, kwargs, plan)
     is_in_place = op.overloadpacket.__name__.endswith("_")
     has_out = any(argument.is_out for argument in op._schema.arguments)
     if is_in_place or has_out or op is torch.ops.aten.equal.default:
+        mesh = specs.dtensors_in(args, kwargs)[0].device_mesh
         return dispatcher._dispatch_fast_path_python_tail(
-            op, args, kwargs, call.compute_mesh, plan, results, True, is_in_place, has_out
+            op, args, kwargs, mesh, plan, results, True, is_in_place, has_out
         )
     return dispatcher.wrap(results, plan.output_spec)

@@ -82,6 +82,13 @@ def place(tensor: DTensor, placements: Sequence[Placement]) -> DTensor:
     return DTensor(local, spec, requires_grad=False)
 
 
+def run_on_shards(dispatcher: Any, op: Any, args: Any, kwargs: Any, plan: Any) -> Any:
+    """Redistributes the operands as the plan says, and returns the op's local results."""
+    call = dispatcher.unwrap_to_op_info(op, args, kwargs)
+    call.output_sharding = plan
+    return dispatcher._dispatch_get_local_results_slow_path(op, args, call)
+
+
 def global_strides(local: Tensor, shape: Sequence[int]) -> tuple[int, ...]:
     """Dense, and in the local tensor's order of dims."""
     order = list(range(local.dim()))

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor, Partial
 
-from fused_gather._dtensor import fallback
+from fused_gather._dtensor import fallback, specs
 from fused_gather._torch import names
 
 aten = torch.ops.aten
@@ -34,8 +34,6 @@ def fill_partial_sum(op: Any, args: Any, kwargs: Any) -> Any:
 
 def reshape_in_place(dispatcher: Any, op: Any, args: Any, kwargs: Any, plan: Any) -> Any:
     """Torch keeps the old shape after `squeeze_`, unless the placements change too."""
-    call = dispatcher.unwrap_to_op_info(op, args, kwargs)
-    call.output_sharding = plan
-    dispatcher._dispatch_get_local_results_slow_path(op, args, call)
+    specs.run_on_shards(dispatcher, op, args, kwargs, plan)
     args[0]._spec = plan.output_spec
     return names.correct_aliasing(op, args, kwargs, args[0])
