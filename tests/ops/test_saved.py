@@ -23,15 +23,6 @@ PINNED_SCHEMAS = [
     "Tensor(a!) out, bool async_op, str group_name) -> Tensor(a!)",
     "_reduce_scatter_into(Tensor tensor, int dim, SymInt rows, SymInt[] sizes, str op, "
     "Tensor(a!) out, bool async_op, str group_name) -> Tensor(a!)",
-    # Only Inductor's code holds this, and so an AOTInductor package for a GPU.
-    "_check_shard(SymInt[] shape, int dim, SymInt size, Device device, str group_name) -> Tensor",
-    # Only Dynamo's graphs hold these.
-    "_run_gather_matmul(Tensor shard, SymInt size, str name, bool overlap, Tensor[] weights) "
-    "-> Tensor[]",
-    "_run_matmul_reduce_scatter(Tensor tensor, Tensor weight, str name, str op, bool overlap) "
-    "-> Tensor",
-    # Newer than the last format.
-    "_matmul_to_slots(Tensor[] tensors, Tensor[] weights, SymInt rows, str group_name) -> Tensor",
 ]
 
 
@@ -67,6 +58,24 @@ def test_programs_of_format_2(world, kind, saved_on):
             *(x, world.shard(x * 3, 1), (x * 1.5).split([1, 3], 2)[world.rank], ragged),
             *(world.shard(x, 2), ragged[routed], torch.tensor([2, 5]), torch.tensor(counts)),
             *(x @ up, world.shard(x @ up @ down * 2, 1)) * 2,
+        )
+        assert_close(module(x, ragged.split([2, 5])[world.rank], up, down), expected)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("kind", ["plain", "lowered"])
+@pytest.mark.parametrize("saved_on", ["direct", "staged"])
+@on_ranks(2, paths=("direct", "staged"))
+def test_programs_of_format_3(world, kind, saved_on):
+    """saved/format_3.py has their source."""
+    module = torch.export.load(SAVED / "format-3" / f"{kind}-{saved_on}-{world.rank}.pt2").module()
+    ragged, up, down = world.data(7, 3), world.data(4, 6), world.data(6, 4, seed=1)
+    routed = [[0, 2, 3, 4], [1, 5, 6]][world.rank]
+    for size in (9, 12 if kind == "plain" else 13):
+        x = world.data(2, size, 4)
+        expected = (
+            *(x, world.shard(x * 3, 1), world.shard(x, 2), ragged, ragged[routed]),
+            *(x @ up, world.shard(x @ up @ down * 2, 1)) * 3,
         )
         assert_close(module(x, ragged.split([2, 5])[world.rank], up, down), expected)
 
