@@ -1,27 +1,28 @@
 """Convolutions. Torch's handler redistributes nothing, whatever the placements."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor, Partial, Shard
 
 from fused_gather._dtensor import fallback, specs
+from fused_gather._dtensor.call import Call
 from fused_gather._torch import names
 
-FORWARD, BACKWARD = torch.ops.aten.convolution.default, torch.ops.aten.convolution_backward.default
+FORWARD = torch.ops.aten.convolution.default
+OPS = FORWARD, torch.ops.aten.convolution_backward.default
 
 
-def convolve(original: Callable[..., Any], op: Any, args: Any, kwargs: Any) -> Any:
-    given = names.bind(op, args, kwargs)
+def convolve(call: Call) -> Any:
+    op, given = call.op, dict(call.given)
     tensor, weights = given["input"], specs.dtensors_in(given["weight"], given.get("bias"))
-    if not (isinstance(tensor, DTensor) and specs.is_ours(tensor)):
-        return original(op, args, kwargs)
+    if not isinstance(tensor, DTensor):
+        return call.proceed()
     if all(each._spec.is_replicated() for each in weights) and not specs.empty_dims(tensor):
         is_by_sample = all(p.is_replicate() or p == Shard(0) for p in tensor.placements)
         if is_by_sample or _has_whole_windows(given):
             return _on_own_shard(op, given)
-    return fallback.run_whole(op, args, kwargs)
+    return fallback.run_whole(call)
 
 
 def _on_own_shard(op: Any, given: dict[str, Any]) -> Any:

@@ -3,9 +3,9 @@
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor, Replicate
 
 from fused_gather._dtensor import fallback, specs
+from fused_gather._dtensor.call import Call
 
 # What a model does to a sharded sequence, besides views and pointwise ops. Their kernels take it.
 _SAFE = {
@@ -15,24 +15,15 @@ _SAFE = {
 }
 
 
-def may_fail(op: Any, inputs: Any) -> bool:
+def may_refuse(op: Any) -> bool:
     name = op.overloadpacket.__name__.removesuffix("_data").removesuffix("_backward")
-    if op.namespace != "aten" or name in _SAFE or name.startswith(("new_", "_foreach_")):
+    if op.namespace != "aten" or name.removesuffix("_") in _SAFE or not fallback.serves(op):
         return False
-    if op.is_view or name.endswith("_like") or torch.Tag.pointwise in op.tags:
+    if name.startswith(("new_", "_foreach_", "_fused_", "zero_")) or name.endswith("_like"):
         return False
-    return any(map(specs.empty_dims, inputs))
+    return not (op.is_view or torch.Tag.pointwise in op.tags)
 
 
-def run_whole(op: Any, args: Any, kwargs: Any, planned: Any) -> Any:
-    """The results are sharded as they would be at any other length."""
-
-    def shard(result: Any, spec: Any) -> Any:
-        if not isinstance(result, DTensor) or spec is None:
-            return result
-        return specs.place(result, [Replicate() if p.is_partial() else p for p in spec.placements])
-
-    results = fallback.run_whole(op, args, kwargs, is_logged=False)
-    if isinstance(results, tuple | list):
-        return type(results)(map(shard, results, planned))
-    return shard(results, planned)
+def meets_one(call: Call) -> bool:
+    is_served = call.plan is not None and not fallback.draws(call)
+    return is_served and any(specs.empty_dims(spec) for _, spec in call.moves)

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor
 
-from fused_gather._dtensor import specs
+from fused_gather._dtensor import copies, specs
+from fused_gather._dtensor.call import Call
 from fused_gather._torch import names
 
 _log = logging.getLogger("fused_gather")
@@ -17,45 +18,78 @@ _logged: set[tuple[Any, str]] = set()
 _LIBRARIES = str(Path(torch.__file__).parent), str(Path(__file__).parents[1])
 
 
-class CopiedView(names.DTensorSpec if names.exists(names.DTensorSpec) else object):  # type: ignore[misc]
-    """The spec of a view that was gathered. It equals no other kind, so that a write to the view
-    finds no cached plan, and comes to us."""
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, CopiedView) and super().__eq__(other)
-
-    def __hash__(self) -> int:
-        return super().__hash__()
-
-
-def serves(op: Any, args: Any, kwargs: Any) -> bool:
-    """A write would go to a copy, and each rank would draw other random numbers."""
+def serves(op: Any) -> bool:
+    """A change of shape or memory in place cannot be made to a copy. Of random ops only attention
+    may be called so that it draws nothing."""
     is_random = torch.Tag.nondeterministic_seeded in op.tags
-    return not (
-        op._schema.is_mutable or (is_random and names.bind(op, args, kwargs).get("dropout_p", 1))
-    )
+    may_not_draw = not is_random or "dropout_p" in names.argument_names(op)
+    return may_not_draw and torch.Tag.inplace_view not in op.tags
 
 
-def run_whole(op: Any, args: Any, kwargs: Any, is_logged: bool = True) -> Any:
-    inputs = specs.dtensors_in(args, kwargs)
-    mesh, is_split = inputs[0].device_mesh, any(map(specs.splits_of, inputs))
-    if not serves(op, args, kwargs):
-        raise refusal(op, inputs)
-    if is_split and is_logged:
-        _log_once(op, inputs)
-    whole = names.pytree.tree_map_only(DTensor, _whole, (args, kwargs))
-    results = op(*whole[0], **whole[1])
-    is_copy = is_split or isinstance(inputs[0]._spec, CopiedView)
+def draws(call: Call) -> bool:
+    """Then each rank might get another result."""
+    return torch.Tag.nondeterministic_seeded in call.op.tags and call.given.get("dropout_p") != 0
+
+
+def has_no_plan(call: Call) -> bool:
+    return call.plan is None and call.plan_error is not None
+
+
+def run_whole_or_refuse(call: Call) -> Any:
+    # Another library's op might communicate, or keep state.
+    is_plain = call.op.namespace == "aten" and all(x.device_mesh == call.mesh for x in call.inputs)
+    if is_plain and serves(call.op) and not draws(call):
+        return run_whole(call)
+    assert call.plan_error is not None
+    if isinstance(call.plan_error, NotImplementedError):
+        raise refusal(call) from call.plan_error
+    raise call.plan_error
+
+
+def run_whole(call: Call) -> Any:
+    if not serves(call.op) or draws(call):
+        raise refusal(call)
+    if any(map(specs.splits_of, call.inputs)):
+        _log_once(call.op, call.inputs)
+    return run_whole_silently(call)
+
+
+def run_whole_silently(call: Call) -> Any:
+    wholes = {id(each): each for each in call.inputs}
+    wholes = {key: specs.replicated(_whole(each), call.mesh) for key, each in wholes.items()}
+    results = call.again_on(lambda each: wholes[id(each)]._local_tensor)
+    for target in call.written:
+        if (whole := wholes[id(target)])._local_tensor.shape != target.shape:
+            raise NotImplementedError(
+                f"{call.op} cannot resize its `out`, {describe([target])}; pass one of the shape "
+                f"{list(whole._local_tensor.shape)}, or none"
+            )
+        if whole._local_tensor is not target._local_tensor:
+            specs.assign(target, whole)
 
     def wrap(result: Tensor) -> DTensor:
         if result.layout != torch.strided:
-            raise refusal(op, inputs)
-        spec = specs.make_spec(mesh, [Replicate()] * mesh.ndim, result)
-        if op.is_view and op is not torch.ops.aten.detach.default and is_copy:
-            spec = CopiedView(mesh, spec.placements, spec.tensor_meta)
-        return DTensor(result, spec, requires_grad=False)
+            raise refusal(call)
+        return specs.replicated(result, call.mesh)
 
-    return names.pytree.tree_map_only(Tensor, wrap, results)
+    results = call.own_results(names.pytree.tree_map_only(Tensor, wrap, results))
+    return copies.link(call, wholes[id(call.args[0])], results) if call.op.is_view else results
+
+
+def run_whole_and_shard(call: Call) -> Any:
+    """The results are sharded as torch's plan would have them."""
+
+    def shard(result: Any, spec: Any) -> Any:
+        if not isinstance(result, DTensor) or spec is None:
+            return result
+        return specs.place(result, specs.without_terms(spec.placements))
+
+    results, planned = run_whole_silently(call), call.plan.output_spec
+    if names.returned_arguments(call.op):
+        return results
+    if isinstance(results, tuple | list):
+        return type(results)(map(shard, results, planned))
+    return shard(results, planned)
 
 
 def _whole(tensor: DTensor) -> Tensor:
@@ -68,32 +102,13 @@ def _whole(tensor: DTensor) -> Tensor:
     return torch.empty_like(local.new_empty_strided(local.shape, tensor.stride())).copy_(local)
 
 
-def refusal(op: Any, inputs: list[DTensor]) -> NotImplementedError:
+def refusal(call: Call) -> NotImplementedError:
     return NotImplementedError(
-        f"{op} cannot run on {_describe(inputs)}; run it on full_tensor() instead"
+        f"{call.op} cannot run on {describe(call.inputs)}; run it on full_tensor() instead"
     )
 
 
-def as_strided(original: Any, op: Any, args: Any, kwargs: Any) -> Any:
-    """Torch calls it for a compiled function's result that is a view of an input. The offset is
-    then always 0, which is sure to be true only of a view that reaches the last element."""
-    try:
-        return original(op, args, kwargs)
-    except RuntimeError:
-        tensor, size, stride, offset = names.bind(op, args, kwargs).values()
-    last = sum((length - 1) * step for length, step in zip(size, stride, strict=True))
-    is_dense = tensor.is_contiguous() and (
-        specs.splits_of(tensor) or tensor._local_tensor.is_contiguous()
-    )
-    if is_dense and (offset is None or (offset == 0 and last == tensor.numel() - 1)):
-        return run_whole(op, (tensor, size, stride), {})
-    raise NotImplementedError(
-        f"{op} cannot run on {_describe([tensor])}; run it on full_tensor(), or if a compiled "
-        "function returns a view of its input, return a clone() of that"
-    )
-
-
-def _describe(inputs: list[DTensor]) -> str:
+def describe(inputs: list[DTensor]) -> str:
     return " and ".join(f"{list(each.shape)} placed {list(each.placements)}" for each in inputs)
 
 
@@ -104,4 +119,4 @@ def _log_once(op: Any, inputs: list[DTensor]) -> None:
     # Below Dynamo the op comes again, without a line.
     if lines and (op, lines[-1]) not in _logged:
         _logged.add((op, lines[-1]))
-        _log.warning("%s: fused_gather gathers %s to run %s", lines[-1], _describe(inputs), op)
+        _log.warning("%s: fused_gather gathers %s to run %s", lines[-1], describe(inputs), op)

@@ -4,18 +4,23 @@ Torch folds the batch into the rows first. No placement describes that at an une
 multiply the shard itself.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Shard
 
+from fused_gather._dtensor.call import Call
 from fused_gather._dtensor.specs import global_strides
 from fused_gather._torch import names
 
 
-def _is_local(tensor: Any, weight: Any, *bias: Any) -> bool:
+def _operands(call: Call) -> list[Any]:
+    return [each for each in (*call.args, *call.kwargs.values()) if each is not None]
+
+
+def is_local(call: Call) -> bool:
+    tensor, weight, *bias = _operands(call)
     if not all(isinstance(each, DTensor) for each in (tensor, weight, *bias)):
         return False
     sharded = [p.dim for p in tensor.placements if type(p) is Shard and p.dim < tensor.dim() - 1]
@@ -31,7 +36,8 @@ def _is_local(tensor: Any, weight: Any, *bias: Any) -> bool:
     )
 
 
-def _on_shard(op: Any, tensor: DTensor, *weights: DTensor) -> Tensor:
+def on_own_shard(call: Call) -> Tensor:
+    op, (tensor, *weights) = call.op, _operands(call)
     summed = [Partial() if p.is_shard() else p for p in tensor.placements]
     local = op(tensor.to_local(), *(each.to_local(grad_placements=summed) for each in weights))
     shape = torch.Size([*tensor.shape[:-1], local.size(-1)])
@@ -39,13 +45,3 @@ def _on_shard(op: Any, tensor: DTensor, *weights: DTensor) -> Tensor:
     return DTensor.from_local(
         local, tensor.device_mesh, tensor.placements, shape=shape, stride=stride
     )
-
-
-def decompose(op: Any, original: Callable[..., Any] | None, *args: Any, **kwargs: Any) -> Any:
-    """The op's kernel in Python's dispatcher, which only tracers use."""
-    operands = [each for each in (*args, *kwargs.values()) if each is not None]
-    if _is_local(*operands):
-        return _on_shard(op, *operands)
-    if original is None:
-        return op._op_dk(names.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-    return original(*args, **kwargs)

@@ -2,30 +2,32 @@
 
 from typing import Any
 
-import torch
-
 from fused_gather._dtensor import fallback, reductions, specs
+from fused_gather._dtensor.call import Call
 from fused_gather._torch import names
 
-aten = torch.ops.aten
 _NONE, _MEAN, _SUM = range(3)
 # Their count is that of the elements.
 _POINTWISE = {"mse_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss"}
 _POINTWISE |= {"binary_cross_entropy", "binary_cross_entropy_with_logits"}
 
 
-def average(op: Any, args: Any, kwargs: Any) -> Any:
-    if op.namespace != "aten" or "reduction" not in names.argument_names(op):
-        return None
-    given, name = names.bind(op, args, kwargs), op.overloadpacket.__name__
-    if given["reduction"] != _MEAN or not any(map(specs.splits_of, specs.dtensors_in(given))):
-        return None
+def is_loss(op: Any) -> bool:
+    return op.namespace == "aten" and "reduction" in names.argument_names(op)
+
+
+def averages_over_shards(call: Call) -> bool:
+    return call.given["reduction"] == _MEAN and any(map(specs.splits_of, call.inputs))
+
+
+def average(call: Call) -> Any:
+    given, name = call.given, call.name
 
     def run(**changes: Any) -> Any:
-        return op(*(given | changes).values())
+        return call.op(*(given | changes).values())
 
-    if op._schema.is_mutable:
-        raise fallback.refusal(op, specs.dtensors_in(given))
+    if call.written:
+        return fallback.run_whole(call)
     if name in _POINTWISE:
         terms = run(reduction=_NONE)
         return reductions.mean(terms, list(range(terms.dim())))
@@ -38,4 +40,4 @@ def average(op: Any, args: Any, kwargs: Any) -> Any:
         return total / weight, weight
     if name in ("nll_loss_backward", "nll_loss2d_backward"):
         return run(reduction=_SUM, grad_output=given["grad_output"] / given["total_weight"])
-    return fallback.run_whole(op, args, kwargs)
+    return fallback.run_whole(call)

@@ -1,41 +1,57 @@
-"""A plain tensor of symbolic size that meets a DTensor, as in `torch.where(mask, x, 0)`.
+"""Plain tensors that meet a DTensor below autograd, where scope.py's mode cannot convert them.
 
-DTensor's C++ dispatcher asks it for a number of elements, which raises. A dispatch rule is the one
-hook that runs earlier.
+Torch makes them within its composite ops and derivative formulas, such as `interpolate`'s indices.
 """
 
-from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
-from torch.distributed.tensor import DTensor, Replicate
+from torch import Tensor, fx
+from torch.distributed.tensor import DTensor
 
-from fused_gather._dtensor import specs
-from fused_gather._torch import names
-
-
-def find_rule(original: Callable[..., Any], rules: Any, kind: type) -> Any:
-    rule = original(rules, kind)
-    if rule is None and kind is DTensor and names.TracingContext.try_get():
-        return _replicate if DTensor._op_dispatcher._allow_implicit_replication else None
-    return rule
+from fused_gather._dtensor import attention, scope, specs
+from fused_gather._dtensor.call import Call
+from fused_gather._torch import compiler, names
 
 
-def _replicate(kind: type, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
-    operands = args, kwargs or {}
-    if not any(map(_is_plain_and_symbolic, names.pytree.tree_leaves(operands))):
-        return NotImplemented
-    mesh = specs.dtensors_in(operands)[0].device_mesh
+def count_as_replicated(call: Call) -> bool:
+    if compiler.is_compiling():
+        return _has_one(call) and _is_traced_safely(call)
+    node = names.current_autograd_node()
+    mesh = None if node is None else scope.mesh_of(node)
+    return mesh is not None and _has_one(call) and all(x.device_mesh == mesh for x in call.inputs)
 
+
+def _is_operand(value: Any) -> bool:
+    """Torch takes a plain scalar itself."""
+    return specs.is_plain(value) and value.dim() > 0
+
+
+def _has_one(call: Call) -> bool:
+    return any(map(_is_operand, names.pytree.tree_leaves((call.args, call.kwargs))))
+
+
+def _is_traced_safely(call: Call) -> bool:
+    # Torch would take it too, but asks a symbolic size for a number, which raises.
+    if DTensor._op_dispatcher._allow_implicit_replication:
+        return True
+    if attention.is_context_parallel() or names.CompileContext.current_compile_id() is None:
+        return False
+    # Below Dynamo come only the graphs that have passed the following test, and their derivatives.
+    if (node := names.current_fx_node()) is None:
+        return True
+    operands = [each.meta.get("example_value") for each in node.all_input_nodes]
+    return _is_torchs(node) and not any(map(_is_operand, names.pytree.tree_leaves(operands)))
+
+
+def _is_torchs(node: fx.Node) -> bool:
+    module = getattr(node.target, "__module__", None) or ""
+    is_library = module.partition(".")[0] in ("torch", "_operator")
+    return node.op == "call_method" or (is_library and not names.is_dynamos(node.target))
+
+
+def replicate(call: Call) -> Any:
     def wrap(tensor: Tensor) -> DTensor:
-        spec = specs.make_spec(mesh, [Replicate()] * mesh.ndim, tensor)
-        return DTensor(tensor.detach(), spec, requires_grad=False)
+        return specs.replicated(tensor.detach(), call.mesh)
 
-    wrapped = names.pytree.tree_map_only(_is_plain_and_symbolic, wrap, operands)
-    result = op(*wrapped[0], **wrapped[1])
-    return args[0] if args and result is wrapped[0][0] else result
-
-
-def _is_plain_and_symbolic(value: Any) -> bool:
-    is_plain = isinstance(value, Tensor) and not isinstance(value, DTensor)
-    return is_plain and value._has_symbolic_sizes_strides
+    args, kwargs = names.pytree.tree_map_only(_is_operand, wrap, (call.args, call.kwargs))
+    return call.own_results(call.op(*args, **kwargs))

@@ -1,14 +1,14 @@
 """Reductions over a sharded dim whose length is uneven or symbolic, or leaves a rank empty."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from fused_gather._chunk import shape_with, shard_extent
 from fused_gather._dtensor import specs
+from fused_gather._dtensor.call import Call
 from fused_gather._torch import TORCH_VERSION, names
 
 aten = torch.ops.aten
@@ -21,43 +21,44 @@ SEARCHES: dict[Any, Any] = {
 }
 
 
-def _reduced_dims(tensor: DTensor, dims: Any) -> list[int]:
+def _reduced_dims(call: Call) -> list[int]:
+    tensor, dims = call.args[0], call.given.get("dim")
     return specs.as_dims(tensor, range(tensor.dim()) if dims in (None, [], ()) else dims)
 
 
-def average(op: Any, args: Any, kwargs: Any) -> Any:
+def is_uneven(call: Call) -> bool:
     """A mean of the shards' means is right only at even lengths."""
-    if op not in (aten.mean.default, aten.mean.dim):
-        return None
-    given = names.bind(op, args, kwargs)
-    if not specs.uneven_dims(args[0], dims := _reduced_dims(args[0], given.get("dim"))):
-        return None
-    return mean(args[0], dims, given.get("keepdim"), given["dtype"])
+    return bool(specs.uneven_dims(call.args[0], _reduced_dims(call)))
 
 
-def average_in_short_shards(op: Any, args: Any, kwargs: Any) -> Any:
+def average(call: Call) -> Any:
+    return mean(call.args[0], _reduced_dims(call), call.given.get("keepdim"), call.given["dtype"])
+
+
+def is_in_short_shards(call: Call) -> bool:
     """Newer versions gather a dim that is shorter than the mesh, though the mean is over others.
     A norm would then gather twice for each token that a model generates."""
-    if op is not aten.mean.dim or not names.bind(op, args, kwargs)["keepdim"]:
-        return None
-    tensor, splits = args[0], specs.splits_of(args[0])
-    dims = _reduced_dims(tensor, args[1])
-    if set(splits) & set(dims) or any(type(p) not in (Shard, Replicate) for p in tensor.placements):
-        return None
-    if not any(names.guard_or_false(tensor.size(d) < math.prod(n)) for d, n in splits.items()):
-        return None
+    tensor, splits = call.args[0], specs.splits_of(call.args[0])
+    if not call.given["keepdim"] or set(splits) & set(_reduced_dims(call)):
+        return False
+    return all(type(p) in (Shard, Replicate) for p in tensor.placements) and any(
+        names.guard_or_false(tensor.size(dim) < math.prod(over)) for dim, over in splits.items()
+    )
+
+
+def average_locally(call: Call) -> Any:
+    tensor, dims = call.args[0], _reduced_dims(call)
     shape = [1 if dim in dims else size for dim, size in enumerate(tensor.shape)]
-    local = op(tensor._local_tensor, *args[1:], **kwargs)
-    return specs.wrap(local, tensor.device_mesh, tensor.placements, shape)
+    return specs.wrap(call.again(self=tensor._local_tensor), call.mesh, tensor.placements, shape)
 
 
-def read_extremum(op: Any, args: Any, kwargs: Any) -> Any:
-    """`x.max().item()` would give each rank its own, and ops such as one_hot make a shape of it."""
-    if op is aten._local_scalar_dense.default and {Partial("max"), Partial("min")} & set(
-        args[0].placements
-    ):
-        return op(specs.gather(args[0]))
-    return None
+def is_of_terms(call: Call) -> bool:
+    """Torch leaves a norm of norms partial, but scripts read the one that clipping returns."""
+    return bool(specs.terms_of(call.args[0]))
+
+
+def sum_up_first(call: Call) -> Any:
+    return call.again(self=specs.gather(call.args[0], []))
 
 
 def mean(tensor: DTensor, dims: list[int], keepdim: Any = False, dtype: Any = None) -> Any:
@@ -66,21 +67,18 @@ def mean(tensor: DTensor, dims: list[int], keepdim: Any = False, dtype: Any = No
     return (specs.gather(total, []) / math.prod(tensor.size(dim) for dim in dims)).to(dtype)
 
 
-def search(original: Callable[..., Any], op: Any, args: Any, kwargs: Any) -> Any:
-    tensor, given = args[0], names.bind(op, args, kwargs)
-    if not (isinstance(tensor, DTensor) and specs.is_ours(tensor)):
-        return original(op, args, kwargs)
-    dims = _reduced_dims(tensor, given["dim"])
+def search(call: Call) -> Any:
+    tensor, given, dims = call.args[0], call.given, _reduced_dims(call)
     split = [dim for dim in specs.splits_of(tensor) if dim in dims]
     if empty := [dim for dim in specs.empty_dims(tensor) if dim in dims]:
         tensor = specs.gather(tensor, empty)
     # Torch reads the shard's offset from a tensor, which has no value while tracing.
     elif split and names.are_we_tracing() and given["dim"] is not None:
-        return _search_shards(op, specs.gather(tensor, []), dims[0], given["keepdim"])
+        return _search_shards(call.op, specs.gather(tensor, []), dims[0], given["keepdim"])
     # Torch 2.11 would gather scalars, which gloo refuses.
     if names.are_we_tracing() or (given["dim"] is None and TORCH_VERSION < (2, 12)):
         tensor = specs.gather(tensor, dims)
-    return original(op, (tensor, *args[1:]), kwargs)
+    return call.by_torchs_handler(tensor, *call.args[1:])
 
 
 def _search_shards(op: Any, tensor: DTensor, dim: int, keepdim: bool) -> Any:

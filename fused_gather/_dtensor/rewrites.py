@@ -7,81 +7,100 @@ from torch.distributed.tensor import DTensor
 
 from fused_gather._chunk import has_shard_under
 from fused_gather._dtensor import fallback, specs
-from fused_gather._torch import TORCH_VERSION, names
+from fused_gather._dtensor.call import Call
+from fused_gather._torch import names
 
 aten = torch.ops.aten
 _ALL_DIMS_IF_NONE = {"sum", "nansum", "mean", "amax", "amin", "var", "std", "linalg_vector_norm"}
 _NORM_BACKWARDS = {"native_layer_norm_backward", "_fused_rms_norm_backward"}
-# Torch 2.11 gives two of these a global index into a shard, and reuses a plan for other padding.
-_MISPLANNED = {aten.index_put.default, aten.index_add.default, aten.constant_pad_nd.default}
+# Torch 2.11 gives a shard a global index in most of these, and reuses a plan for other padding.
+MISPLANNED = {aten.index_put.default, aten.index_add.default, aten.constant_pad_nd.default}
+MISPLANNED |= {aten.index_put_.default, aten._index_put_impl_.default, aten.index_add_.default}
 
 
-def spell_out_dims(op: Any, args: Any, kwargs: Any) -> Any:
-    """Torch takes a reduction's `[]` for no dims, and -1 in `select`'s backward for the first."""
-    given = dict(zip(names.argument_names(op), args, strict=False))
-    if op.overloadpacket.__name__ in _ALL_DIMS_IF_NONE and given.get("dim") == [] and args[0].dim():
-        given["dim"] = list(range(args[0].dim()))
-    elif op is aten.select_backward.default and given["dim"] < 0:
-        given["dim"] += len(given["input_sizes"])
-    else:
-        return None
-    return op(*given.values(), **kwargs)
+def reduces_all_if_none(op: Any) -> bool:
+    return op.overloadpacket.__name__ in _ALL_DIMS_IF_NONE
 
 
-def squeeze_by_global_shape(op: Any, args: Any, kwargs: Any) -> Any:
+def has_no_dims(call: Call) -> bool:
+    """Torch takes a reduction's `[]` for no dims."""
+    return call.given.get("dim") == [] and call.args[0].dim() > 0
+
+
+def spell_out_dims(call: Call) -> Any:
+    return call.again(dim=list(range(call.args[0].dim())))
+
+
+def counts_from_end(call: Call) -> bool:
+    """Torch takes -1 in `select`'s backward for the first dim."""
+    return call.given["dim"] < 0
+
+
+def count_from_start(call: Call) -> Any:
+    return call.again(dim=call.given["dim"] + len(call.given["input_sizes"]))
+
+
+def is_squeeze(op: Any) -> bool:
+    return op.overloadpacket in (aten.squeeze, aten.squeeze_)
+
+
+def _squeezed_dims(call: Call) -> list[int]:
+    tensor = call.args[0]
+    return specs.as_dims(tensor, call.args[1] if len(call.args) > 1 else range(tensor.dim()))
+
+
+def may_squeeze_a_shard(call: Call) -> bool:
     """Torch squeezes the local tensor, and with it a shard that happens to have one row."""
-    if op.overloadpacket not in (aten.squeeze, aten.squeeze_):
-        return None
-    tensor, splits = args[0], specs.splits_of(args[0])
-    asked = specs.as_dims(tensor, args[1]) if len(args) > 1 else range(tensor.dim())
-    if not any(has_shard_under(2, tensor.size(d), splits[d]) for d in asked if d in splits):
-        return None
-    ones = sorted((dim for dim in asked if tensor.size(dim) == 1), reverse=True)
-    if set(ones) & set(splits):
-        return fallback.run_whole(op, args, kwargs) if op.is_view else None
+    tensor, splits = call.args[0], specs.splits_of(call.args[0])
+    asked = [dim for dim in _squeezed_dims(call) if dim in splits]
+    return any(has_shard_under(2, tensor.size(dim), splits[dim]) for dim in asked)
+
+
+def squeeze_by_global_shape(call: Call) -> Any:
+    tensor = call.args[0]
+    ones = sorted((dim for dim in _squeezed_dims(call) if tensor.size(dim) == 1), reverse=True)
+    if set(ones) & set(specs.splits_of(tensor)):
+        return fallback.run_whole(call) if call.op.is_view else call.proceed()
     result = aten.alias.default(tensor)
     for dim in ones:
         result = result.select(dim, 0)
-    if op.overloadpacket is aten.squeeze:
+    if call.op.is_view:
         return result
     tensor._local_tensor.squeeze_(ones)
     tensor._spec = result._spec
-    return names.correct_aliasing(op, args, kwargs, tensor)
+    return names.correct_aliasing(call.op, call.args, call.kwargs, tensor)
 
 
-def gather_norm_weights(op: Any, args: Any, kwargs: Any) -> Any:
+def is_norm_backward(op: Any) -> bool:
+    return op.overloadpacket.__name__ in _NORM_BACKWARDS
+
+
+def split_weights(call: Call) -> dict[str, DTensor]:
     """Torch gathers a sharded weight for the forward pass alone."""
-    if op.overloadpacket.__name__ not in _NORM_BACKWARDS:
-        return None
-    given = names.bind(op, args, kwargs)
-    split = {
-        name: specs.gather(weight)
-        for name in ("weight", "bias")
-        for weight in specs.dtensors_in(given.get(name))
-        if specs.splits_of(weight)
-    }
-    return op(*(given | split).values()) if split else None
+    weights = {name: call.given.get(name) for name in ("weight", "bias")}
+    return {name: x for name, x in weights.items() if isinstance(x, DTensor) and specs.splits_of(x)}
 
 
-def sum_up_divisor(op: Any, args: Any, kwargs: Any) -> Any:
+def gather_norm_weights(call: Call) -> Any:
+    return call.again(**{name: specs.gather(x) for name, x in split_weights(call).items()})
+
+
+def divides_by_terms(call: Call) -> bool:
     """Torch can take a division for linear in a divisor that is a partial sum."""
-    if op is not aten.div.Tensor or not isinstance(divisor := args[1], DTensor):
-        return None
-    summed = specs.gather(divisor, [])
-    return None if summed is divisor else op(args[0], summed)
+    return isinstance(call.args[1], DTensor) and bool(specs.terms_of(call.args[1]))
 
 
-def keep_dims_afterwards(op: Any, args: Any, kwargs: Any) -> Any:
+def sum_up_divisor(call: Call) -> Any:
+    return call.again(other=specs.gather(call.args[1], []))
+
+
+def keeps_dims(call: Call) -> bool:
     """Torch numbers the shards of `logsumexp` as if the reduced dims were gone."""
-    if op is not aten.logsumexp.default or not (given := names.bind(op, args, kwargs))["keepdim"]:
-        return None
-    result = op(args[0], given["dim"])
-    for dim in sorted(specs.as_dims(args[0], given["dim"])) if args[0].dim() else ():
+    return call.given["keepdim"]
+
+
+def keep_dims_afterwards(call: Call) -> Any:
+    tensor, result = call.args[0], call.again(keepdim=False)
+    for dim in sorted(specs.as_dims(tensor, call.given["dim"])) if tensor.dim() else ():
         result = result.unsqueeze(dim)
     return result
-
-
-def gather_for_torch_2_11(op: Any, args: Any, kwargs: Any) -> Any:
-    if TORCH_VERSION < (2, 12) and op in _MISPLANNED:
-        return fallback.run_whole(op, args, kwargs)
-    return None

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from fused_gather._chunk import has_shard_under
 from fused_gather._torch import names
@@ -53,6 +53,24 @@ def dtensors_in(*values: Any) -> list[DTensor]:
     return [each for each in names.pytree.tree_leaves(values) if isinstance(each, DTensor)]
 
 
+def specs_in(*values: Any) -> list[Any]:
+    return [x for x in names.pytree.tree_leaves(values) if isinstance(x, names.DTensorSpec)]
+
+
+def is_plain(value: Any) -> bool:
+    return isinstance(value, Tensor) and not isinstance(value, DTensor)
+
+
+def terms_of(spec: Any) -> list[Placement]:
+    """The partial placements that other ranks hold terms of."""
+    pairs = enumerate(spec.placements)
+    return [p for dim, p in pairs if p.is_partial() and spec.device_mesh.size(dim) > 1]
+
+
+def without_terms(placements: Sequence[Placement]) -> list[Placement]:
+    return [Replicate() if p.is_partial() else p for p in placements]
+
+
 def make_spec(mesh: Any, placements: Sequence[Placement], like: Tensor) -> Any:
     meta = names.TensorMeta(like.shape, like.stride(), like.dtype)
     return names.DTensorSpec(mesh, tuple(placements), meta)
@@ -63,6 +81,10 @@ def wrap(
 ) -> DTensor:
     meta = names.TensorMeta(torch.Size(shape), global_strides(local, shape), local.dtype)
     return DTensor(local, names.DTensorSpec(mesh, tuple(placements), meta), requires_grad=False)
+
+
+def replicated(tensor: Tensor, mesh: Any) -> DTensor:
+    return DTensor(tensor, make_spec(mesh, [Replicate()] * mesh.ndim, tensor), requires_grad=False)
 
 
 def gather(tensor: DTensor, dims: Collection[int] | None = None) -> DTensor:
@@ -77,16 +99,36 @@ def gather(tensor: DTensor, dims: Collection[int] | None = None) -> DTensor:
 def place(tensor: DTensor, placements: Sequence[Placement]) -> DTensor:
     if tuple(placements) == tensor.placements:
         return tensor
-    spec = make_spec(tensor.device_mesh, placements, tensor)
+    return _move(tensor, make_spec(tensor.device_mesh, placements, tensor))
+
+
+def _move(tensor: DTensor, spec: Any) -> DTensor:
     local = names.redistribute_local_tensor(tensor._local_tensor, tensor._spec, spec)
     return DTensor(local, spec, requires_grad=False)
 
 
-def run_on_shards(dispatcher: Any, op: Any, args: Any, kwargs: Any, plan: Any) -> Any:
+def assign(target: DTensor, value: DTensor) -> None:
+    """Gives the target the value of another of its shape, and keeps its placements."""
+    pairs = list(zip(target.placements, value.placements, strict=True))
+    placements = tuple(Replicate() if p.is_partial() and p != q else p for p, q in pairs)
+    order = target._spec.shard_order
+    spec = names.DTensorSpec(target.device_mesh, placements, value._spec.tensor_meta, order)
+    local = _move(value, spec)._local_tensor
+    # The first rank's term is the value, so the others' must change nothing.
+    for at, (p, q) in zip(target.device_mesh.get_coordinate() or (), pairs, strict=True):
+        if at and p != q and isinstance(p, Partial) and p.reduce_op in ("sum", "product"):
+            neutral = int(p.reduce_op == "product")
+            # A constant would let this rank's graph drop or move the collectives before it.
+            is_real = local.is_floating_point()
+            local = local.clamp(neutral, neutral) if is_real else torch.full_like(local, neutral)
+    target._local_tensor.copy_(local)
+
+
+def run_on_shards(op: Any, args: Any, kwargs: Any, plan: Any) -> Any:
     """Redistributes the operands as the plan says, and returns the op's local results."""
-    call = dispatcher.unwrap_to_op_info(op, args, kwargs)
+    call = DTensor._op_dispatcher.unwrap_to_op_info(op, args, kwargs)
     call.output_sharding = plan
-    return dispatcher._dispatch_get_local_results_slow_path(op, args, call)
+    return DTensor._op_dispatcher._dispatch_get_local_results_slow_path(op, args, call)
 
 
 def global_strides(local: Tensor, shape: Sequence[int]) -> tuple[int, ...]:

@@ -19,9 +19,11 @@ from torch.distributed.tensor.parallel import (
     ParallelStyle,
     PrepareModuleInput,
     PrepareModuleInputOutput,
+    RowwiseParallel,
     SequenceParallel,
 )
 
+from fused_gather._dtensor import scope
 from fused_gather._torch import names
 
 _parent: contextvars.ContextVar[nn.Module | None] = contextvars.ContextVar("parent", default=None)
@@ -78,6 +80,10 @@ def parallelize(
     parallelize_plan: Any = None,
     **options: Any,
 ) -> nn.Module:
+    # These two styles convert their modules' inputs themselves.
+    if parallelize_plan and not isinstance(parallelize_plan, ColwiseParallel | RowwiseParallel):
+        mesh = device_mesh or names.mesh_resources.get_current_mesh()
+        scope.enter_in_forward(module, scope.Scope(mesh))
     if not isinstance(parallelize_plan, ParallelStyle):
         token = _parent.set(module)  # the original calls this again for each child
         try:

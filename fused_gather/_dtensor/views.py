@@ -1,88 +1,181 @@
 """Views and broadcasts of a sharded dim."""
 
+import contextlib
+import itertools
 import math
 import sys
 from typing import Any
 
 import torch
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import DTensor, Shard
 
-from fused_gather._dtensor import fallback, specs
+from fused_gather._dtensor import copies, fallback, specs
+from fused_gather._dtensor.call import Call
 from fused_gather._torch import names
 
 aten = torch.ops.aten
 
+SLICES = aten.slice.Tensor, aten.slice_backward.default
 
-def keep_shards(op: Any, args: Any, kwargs: Any) -> Any:
-    """Torch's plan for a view guards on lengths that it need not know, and cannot describe a
-    symbolic length that is merged into an earlier dim."""
-    if op not in (aten.view.default, aten._unsafe_view.default):
-        return None
-    tensor = args[0]
+
+def _meta_of_view(call: Call) -> Any:
+    """The result's shape and strides, or None unless the view is ours to plan."""
+    tensor = call.args[0]
     is_strided = any(isinstance(p, names.StridedShard) for p in tensor.placements)
     if is_strided or not any(map(names.is_symbolic, tensor.shape)):
         return None
-    schema = names.OpSchema(op, (tensor._spec, args[1]), {})
-    meta = tensor._op_dispatcher.sharding_propagator._propagate_tensor_meta_non_cached(schema)
-    local_shape = list(meta.shape)
+    schema = names.OpSchema(call.op, (tensor._spec, call.args[1]), {})
+    return tensor._op_dispatcher.sharding_propagator._propagate_tensor_meta_non_cached(schema)
+
+
+def _dims_after(tensor: DTensor, dim: int, shape: Any) -> list[int]:
+    """Those before which the shape has as many elements as the tensor has before `dim`."""
+    numel, dims = math.prod(tensor.shape[:dim]), range(len(shape))
+    return [d for d in dims if names.statically_known_true(math.prod(shape[:d]) == numel)]
+
+
+def _places(tensor: DTensor, shape: Any) -> dict[int, int]:
+    """Where in the shape each sharded dim is found whole."""
     places: dict[int, int] = {}
     for dim in specs.splits_of(tensor):
-        starts = _dims_after(math.prod(tensor.shape[:dim]), meta.shape)
-        same = [d for d in starts if names.statically_known_true(meta.shape[d] == tensor.size(dim))]
+        starts = _dims_after(tensor, dim, shape)
+        same = [d for d in starts if names.statically_known_true(shape[d] == tensor.size(dim))]
         if same and same[0] not in places.values():
-            places[dim], local_shape[same[0]] = same[0], tensor._local_tensor.size(dim)
-        elif starts or not names.is_symbolic(tensor.size(dim)):
-            return None
-        else:
-            return fallback.run_whole(op, args, kwargs)
+            places[dim] = same[0]
+    return places
+
+
+def merges_symbolic_length(call: Call) -> bool:
+    """No placement describes one that is merged into an earlier dim."""
+    tensor, meta = call.args[0], _meta_of_view(call)
+    return meta is not None and any(
+        names.is_symbolic(tensor.size(dim)) and not _dims_after(tensor, dim, meta.shape)
+        for dim in specs.splits_of(tensor)
+    )
+
+
+def leaves_shards_whole(call: Call) -> bool:
+    """Torch's plan for a view guards on lengths that it need not know."""
+    tensor, meta = call.args[0], _meta_of_view(call)
+    return meta is not None and len(_places(tensor, meta.shape)) == len(specs.splits_of(tensor))
+
+
+def keep_shards(call: Call) -> Any:
+    tensor, meta = call.args[0], _meta_of_view(call)
+    places, local_shape = _places(tensor, meta.shape), list(meta.shape)
+    for dim, place in places.items():
+        local_shape[place] = tensor._local_tensor.size(dim)
     placements = [Shard(places[p.dim]) if p.is_shard() else p for p in tensor.placements]
     return names.OutputSharding(
         names.DTensorSpec(tensor.device_mesh, tuple(placements), meta),
-        names.OpSchema(op, (tensor._spec, local_shape), {}),
+        names.OpSchema(call.op, (tensor._spec, local_shape), {}),
         needs_redistribute=True,
         use_val_from_redistribute_schema=True,
     )
 
 
-def _dims_after(numel: int, shape: Any) -> list[int]:
-    """Those before which the shape has that many elements."""
-    dims = range(len(shape))
-    return [dim for dim in dims if names.statically_known_true(math.prod(shape[:dim]) == numel)]
+def merges_uneven_pieces(call: Call) -> bool:
+    """`[2, 13, 4]`, sharded by 13, can be viewed as `[26, 4]`: two pieces of 7 and 6 rows. Torch
+    takes `[104]` for two pieces of 26 and 26 elements, and not of 28 and 24."""
+    tensor, result = call.args[0], call.plan.output_spec
+    for before, after in zip(tensor.placements, result.placements, strict=True):
+        if isinstance(before, Shard | names.StridedShard) and not after.is_replicate():
+            rows, new_rows = _rows_of_piece(tensor, before), _rows_of_piece(result, after)
+            num_ranks = math.prod(specs.splits_of(tensor)[before.dim])
+            is_even = all(names.guard_or_false(x % num_ranks == 0) for x in (rows, new_rows))
+            if not is_even and not names.guard_or_false(rows == new_rows):
+                return True
+    return False
 
 
-def skip_whole_slice(op: Any, args: Any, kwargs: Any) -> Any:
-    """Torch cannot tell that `x[:, 0:]` reaches the end of a symbolic dim, and moves the shards."""
-    if op not in (aten.slice.Tensor, aten.slice_backward.default):
-        return None
-    start, end, step = map(names.bind(op, args, kwargs).get, ("start", "end", "step"))
-    if any(isinstance(each, torch.SymInt) for each in (start, end, step)):
-        return None
-    if start or step != 1 or end not in (None, sys.maxsize):
-        return None
-    return aten.alias.default(args[0]) if op.is_view else args[0].clone()
+def _rows_of_piece(spec: Any, placement: Any) -> int:
+    return spec.shape[placement.dim] // getattr(placement, "split_factor", 1)
 
 
-def gather_broadcast_rows(op: Any, args: Any, kwargs: Any) -> Any:
-    """Only one rank holds the row of a dim of length 1, and all need it."""
-    if torch.Tag.pointwise not in op.tags:
-        return None
-    shapes = [each.shape for each in args if isinstance(each, torch.Tensor)]
+def moves_shards(call: Call) -> bool:
+    """Torch's plan then returns a view of a copy, as for a slice along a sharded dim."""
+    return call.plan is not None and call.moves[0][1].placements != call.args[0].placements
 
-    def spread_dims(tensor: Any) -> list[int]:
-        def is_one(shape: Any, dim: int) -> bool:
-            return -dim > len(shape) or names.statically_known_true(shape[dim] == 1)
 
-        dims = [dim - tensor.dim() for dim in specs.splits_of(tensor)]
-        dims = [
-            d for d in dims if is_one(tensor.shape, d) and not all(is_one(s, d) for s in shapes)
-        ]
-        return [dim % tensor.dim() for dim in dims]
+def view_moved_copy(call: Call) -> Any:
+    return _view_of(call, specs.place(call.args[0], call.moves[0][1].placements))
 
-    if not any(map(spread_dims, specs.dtensors_in(args))):
-        return None
-    gathered = names.pytree.tree_map_only(
-        type(specs.dtensors_in(args)[0]),
-        lambda x: specs.gather(x, dims) if (dims := spread_dims(x)) else x,
-        args,
+
+def _view_of(call: Call, value: DTensor) -> Any:
+    results = call.op(value, *call.args[1:], **call.kwargs)
+    return copies.link(call, value, results) if call.op.is_view else results
+
+
+def strides_mislead(call: Call) -> bool:
+    """A redistribution makes a dense shard, but the DTensor keeps its strides. `reshape` goes by
+    those, so it may ask for a view that this rank's shard does not have."""
+    tensor, local = call.args[0], call.args[0]._local_tensor
+    if type(local.numel()) is int and local.is_contiguous():
+        return False
+    dims = [d for d in range(tensor.dim()) if not names.statically_known_true(tensor.size(d) == 1)]
+
+    def can_merge(x: torch.Tensor, outer: int, inner: int) -> bool:
+        return names.statically_known_true(x.stride(outer) == x.stride(inner) * x.size(inner))
+
+    pairs = itertools.pairwise(dims)
+    is_misled = any(can_merge(tensor, *pair) and not can_merge(local, *pair) for pair in pairs)
+    return is_misled and not local.is_contiguous()
+
+
+def view_dense_copy(call: Call) -> Any:
+    tensor = call.args[0]
+    dense = tensor._local_tensor.contiguous()
+    return _view_of(call, DTensor(dense, tensor._spec, requires_grad=False))
+
+
+def as_strided(call: Call) -> Any:
+    """Torch calls it for a compiled function's result that is a view of an input. The offset is
+    then always 0, which is sure to be true only of a view that reaches the last element."""
+    with contextlib.suppress(RuntimeError):
+        return call.by_torchs_handler()
+    tensor, size, stride, offset = call.given.values()
+    last = sum((length - 1) * step for length, step in zip(size, stride, strict=True))
+    is_dense = tensor.is_contiguous() and (
+        specs.splits_of(tensor) or tensor._local_tensor.is_contiguous()
     )
-    return op(*gathered, **kwargs)
+    if is_dense and (offset is None or (offset == 0 and last == tensor.numel() - 1)):
+        return fallback.run_whole(Call(call.op, (tensor, size, stride), {}, iter(())))
+    raise NotImplementedError(
+        f"{call.op} cannot run on {fallback.describe([tensor])}; run it on full_tensor(), or if a "
+        "compiled function returns a view of its input, return a clone() of that"
+    )
+
+
+def is_whole_slice(call: Call) -> bool:
+    """Torch cannot tell that `x[:, 0:]` reaches the end of a symbolic dim, and moves the shards."""
+    start, end, step = map(call.given.get, ("start", "end", "step"))
+    if any(isinstance(each, torch.SymInt) for each in (start, end, step)):
+        return False
+    return not start and step == 1 and end in (None, sys.maxsize)
+
+
+def skip_slice(call: Call) -> Any:
+    return aten.alias.default(call.args[0]) if call.op.is_view else call.args[0].clone()
+
+
+def is_pointwise(op: Any) -> bool:
+    return torch.Tag.pointwise in op.tags
+
+
+def _spread_dims(call: Call, tensor: DTensor) -> list[int]:
+    def is_one(shape: Any, dim: int) -> bool:
+        return -dim > len(shape) or names.statically_known_true(shape[dim] == 1)
+
+    shapes = [each.shape for each in call.args if isinstance(each, torch.Tensor)]
+    dims = [dim - tensor.dim() for dim in specs.splits_of(tensor)]
+    dims = [d for d in dims if is_one(tensor.shape, d) and not all(is_one(s, d) for s in shapes)]
+    return [dim % tensor.dim() for dim in dims]
+
+
+def broadcasts_a_shard(call: Call) -> bool:
+    """Only one rank holds the row of a dim of length 1, and all need it."""
+    return any(_spread_dims(call, each) for each in call.inputs)
+
+
+def gather_broadcast_rows(call: Call) -> Any:
+    return call.again_on(lambda x: specs.gather(x, dims) if (dims := _spread_dims(call, x)) else x)

@@ -3,37 +3,60 @@
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor, Partial
 
-from fused_gather._dtensor import fallback, specs
+from fused_gather._dtensor import specs
+from fused_gather._dtensor.call import Call
 from fused_gather._torch import names
 
 aten = torch.ops.aten
+FILLS = {aten.fill_.Scalar}
+# The writes that torch can plan rightly for the terms of a partial sum.
+_LINEAR = {"add_", "sub_", "mul_", "div_", "neg_", "zero_", "copy_", "detach_"}
 
 
-def guard_gathered_view(op: Any, args: Any, kwargs: Any) -> Any:
-    if not (isinstance(args[0], DTensor) and isinstance(args[0]._spec, fallback.CopiedView)):
-        return None
-    if op._schema.is_mutable and torch.Tag.inplace_view not in op.tags:
-        raise RuntimeError(
-            f"{op} writes to a view that we had to gather, so the sharded tensor would not "
-            "change; write to that tensor itself, or to a clone() of the view"
-        )
-    return fallback.run_whole(op, args, kwargs) if op.is_view else None
+def is_write(op: Any) -> bool:
+    """Whether it changes values, and not only a shape."""
+    return bool(names.written_arguments(op)) and torch.Tag.inplace_view not in op.tags
 
 
-def fill_partial_sum(op: Any, args: Any, kwargs: Any) -> Any:
-    """Torch gives every rank's term the value."""
-    if op is not aten.fill_.Scalar or Partial() not in args[0].placements:
-        return None
-    target, value = args
-    terms = zip(target.device_mesh.get_coordinate(), target.placements, strict=True)
-    target._local_tensor.fill_(0 if any(at and p == Partial() for at, p in terms) else value)
+def is_nonlinear(op: Any) -> bool:
+    name = op.overloadpacket.__name__.removeprefix("_foreach_")
+    is_random = torch.Tag.nondeterministic_seeded in op.tags
+    return is_write(op) and op.namespace == "aten" and name not in _LINEAR and not is_random
+
+
+def is_to_partial_sum(call: Call) -> bool:
+    """Torch would do to every rank's term what is meant for their sum."""
+    return any(map(specs.terms_of, call.written))
+
+
+def fill_partial_sum(call: Call) -> Any:
+    target, value = call.args
+    local = torch.full_like(target._local_tensor, value)
+    placements = specs.without_terms(target.placements)
+    specs.assign(target, specs.wrap(local, call.mesh, placements, target.shape))
     return target
 
 
-def reshape_in_place(dispatcher: Any, op: Any, args: Any, kwargs: Any, plan: Any) -> Any:
+def moves_target(call: Call) -> bool:
+    """Torch's plan would write to a redistributed copy, or give the target other placements."""
+    if call.plan is None:
+        return False
+    written = {id(each) for each in call.written}
+    pairs = [(x, spec) for x, spec in call.moves if id(x) in written]
+    results = specs.dtensors_in([call.given[x] for x in names.returned_arguments(call.op)])
+    planned = zip(results, specs.specs_in(call.plan.output_spec), strict=False)
+    # An empty `out` is there to be resized.
+    pairs += [(x, spec) for x, spec in planned if not names.statically_known_true(x.numel() == 0)]
+    return any(x.placements != spec.placements for x, spec in pairs)  # type: ignore[attr-defined]
+
+
+def changes_shape(call: Call) -> bool:
     """Torch keeps the old shape after `squeeze_`, unless the placements change too."""
-    specs.run_on_shards(dispatcher, op, args, kwargs, plan)
-    args[0]._spec = plan.output_spec
-    return names.correct_aliasing(op, args, kwargs, args[0])
+    return not call.op.is_view and call.plan.output_spec.shape != call.args[0].shape
+
+
+def reshape_in_place(call: Call) -> Any:
+    specs.run_on_shards(call.op, call.args, call.kwargs, call.plan)
+    call.args[0]._spec = call.plan.output_spec
+    return names.correct_aliasing(call.op, call.args, call.kwargs, call.args[0])

@@ -8,24 +8,21 @@ import torch
 from fused_gather._compiler import cache_key, exports, hooks, passes, schedule, tiling
 from fused_gather._dtensor import (
     context_parallel,
-    convolutions,
+    copies,
     disk_cache,
-    fallback,
     flattened,
     from_local,
     guards,
-    linear,
     local_map,
     placements,
-    plain_operands,
     plans,
-    reductions,
+    rules,
     shims,
     styles,
 )
 from fused_gather._ops import anchors
 from fused_gather._torch import OLDEST_TORCH, TORCH_VERSION, names
-from fused_gather._torch.patch import Change, Entries, Flag, Rebind, Setting, SwapCode, Wrap
+from fused_gather._torch.patch import Change, Entries, OnRead, Rebind, Setting, SwapCode, Wrap
 
 
 @dataclass(frozen=True)
@@ -116,12 +113,11 @@ PATCHES = [
         flattened.tell_what_was_merged)),
     Patch("enable", "uneven_loss", Wrap(
         f"{_DISPATCHER}._propagate_op_sharding_dispatch_slow_path",
-        "self, op_call, args, kwargs, ...", plans.plan_or_run)),
-    Patch("enable", "handled_ops", Entries(
-        f"{_TENSOR}:DTensor._op_dispatcher._custom_op_handlers",
-        dict.fromkeys(reductions.SEARCHES, reductions.search)
-        | dict.fromkeys([convolutions.FORWARD, convolutions.BACKWARD], convolutions.convolve)
-        | {aten.as_strided.default: fallback.as_strided})),
+        "self, op_call, args, kwargs, op_info, try_cache", rules.plan_or_run)),
+    Patch("enable", "handled_ops", Wrap(
+        "torch._library.simple_registry:GenericTorchDispatchRuleHolder.find",
+        "self, torch_dispatch_class", rules.find_dispatch_rule)),
+    Patch("enable", "stale_view", OnRead(f"{_TENSOR}:DTensor._local_tensor", copies.refresh)),
     Patch("enable", "growing_batch", Wrap(
         f"{_TENSOR}._ops.utils:is_tensor_shardable", "shape, spec, ...", plans.is_shardable),
         saves="one graph for batches shorter and longer than the mesh"),
@@ -129,9 +125,9 @@ PATCHES = [
         f"{_TENSOR}._collective_utils:spec_to_bytes", "spec", plans.weigh_bytes),
         saves="one graph for short and long tensors"),
     *(Patch("enable", f"replicated_{op.overloadpacket.__name__}", Entries(
-        f"torch:ops.{op}.py_kernels", {_COMPOSITE: partial(linear.decompose, op)}, adds_keys=True),
-        saves="multiplying a shard by a replicated weight without a gather")
-      for op in (aten.linear.default, aten.matmul.default)),
+        f"torch:ops.{op}.py_kernels", {_COMPOSITE: partial(rules.before_decomposing, op)},
+        adds_keys=True), saves="multiplying a shard by a replicated weight without a gather")
+      for op in rules.COMPOSITES),
     Patch("enable", "local_gradient", Wrap(
         f"{_TENSOR}._api:_ToTorchTensor.backward", "ctx, grad_output", guards.keep_forward_strides),
         saves="one graph for even and odd lengths around to_local()"),
@@ -151,12 +147,9 @@ PATCHES = [
         f"{_TENSOR}.experimental._context_parallel._attention:context_parallel_unshard",
         "mesh, buffers, seq_dims, load_balancer", context_parallel.unshard)),
     Patch("enable", "last_token", Wrap(
-        f"{_TENSOR}._dtensor_spec:DTensorSpec._hash_impl", "self", shims.hash_symbolic_strides)),
+        f"{_TENSOR}._dtensor_spec:DTensorSpec.__hash__", "self", plans.hash_apart)),
     Patch("enable", "last_token_after_eager", Wrap(
         f"{_TENSOR}._dtensor_spec:DTensorSpec.__eq__", "self, other", shims.compare_hashes_first)),
-    Patch("enable", "plain_mask_first", Wrap(
-        "torch._library.simple_registry:GenericTorchDispatchRuleHolder.find",
-        "self, torch_dispatch_class", plain_operands.find_rule)),
     Patch("enable", "size_equals_a_symbol", Wrap(
         f"{_TRACER}:set_proxy_slot", "obj, tracer, proxy", shims.keep_first_source),
         before=(2, 16)),
@@ -173,8 +166,6 @@ PATCHES = [
     Patch("keep_sharded", "default_plan", SwapCode(
         f"{_TENSOR}.parallel.api:parallelize_module", "module, device_mesh, parallelize_plan, ...",
         styles.parallelize)),
-    Patch("keep_sharded", "plain_mask", Flag(
-        f"{_TENSOR}:DTensor._op_dispatcher._allow_implicit_replication")),
     Patch("exchange_sizes", "guessed_shape", Wrap(
         f"{_TENSOR}._api:_FromTorchTensor.forward",
         "ctx, input, device_mesh, placements, run_check, shape, stride, ...",

@@ -1,7 +1,10 @@
 """Torch's private names. One that has moved fails where it is used, and not at import."""
 
+import functools
 import pkgutil
 from typing import Any, NoReturn
+
+import torch
 
 from fused_gather._torch import unsupported
 
@@ -79,6 +82,8 @@ GlobalStateSource = find("torch._dynamo.source:GlobalStateSource")
 lookup_backend = find("torch._dynamo:lookup_backend")
 CompileContext = find("torch._guards:CompileContext")
 DimDynamic = find("torch.fx.experimental.symbolic_shapes:DimDynamic")
+current_fx_node = find("torch._dynamo.utils:get_current_node")
+function_modes = find("torch.overrides:_get_current_function_mode_stack")
 print_op = find("torch:ops.aten._print.default")
 assert_async = find("torch:_assert_async")
 functorch_config = find("torch._functorch.config")
@@ -105,6 +110,11 @@ SetExcluded = find("torch._C:_SetExcludeDispatchKeyGuard")
 SingleLevelFunction = find("torch.autograd.function:_SingleLevelFunction")
 allow_single_level_function = find("torch._functorch.utils:enable_single_level_autograd_function")
 are_transforms_active = find("torch._C:_are_functorch_transforms_active")
+current_autograd_node = find("torch._C:_current_autograd_node")
+next_sequence_number = find("torch.autograd:_get_sequence_nr")
+saved_tensors_hooks = find("torch._C._autograd:_top_saved_tensors_default_hooks")
+push_saved_tensors_hooks = find("torch._C._autograd:_push_saved_tensors_default_hooks")
+pop_saved_tensors_hooks = find("torch._C._autograd:_pop_saved_tensors_default_hooks")
 
 # Observers
 CachingMode = find("torch.utils.checkpoint:_CachingTorchDispatchMode")
@@ -126,16 +136,39 @@ redistribute_local_tensor = find("torch.distributed.tensor._redistribute:redistr
 correct_aliasing = find("torch.utils._python_dispatch:return_and_correct_aliasing")
 check_linalg_errors = find("torch:ops.aten._linalg_check_errors.default")
 mesh_resources = find("torch.distributed.device_mesh:_mesh_resources")
+# The slot itself, taken before enable() puts a hook on it.
+stored_local_tensor = find("torch.distributed.tensor:DTensor._local_tensor.__get__")
 # What enable() requires at once, since they would otherwise fail amid a model, on some ranks.
 OF_DTENSOR = (
     *(StridedShard, local_tensor_mode, clear_plan_cache, DTensorSpec, TensorMeta, OpSchema),
     *(OutputSharding, redistribute_local_tensor, correct_aliasing, mesh_resources, wrap_or_wait),
     *(FakeTensor, FunctionalTensor, AsyncCollectiveTensor, are_we_tracing, are_transforms_active),
+    *(current_autograd_node, next_sequence_number, current_fx_node, function_modes),
+    *(saved_tensors_hooks, push_saved_tensors_hooks, pop_saved_tensors_hooks),
 )
 
 
+def is_functionalizing() -> bool:
+    """Whether ops on a FunctionalTensor can run here."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL) is not None
+
+
+@functools.cache
 def argument_names(op: Any) -> tuple[str, ...]:
     return tuple(argument.name for argument in op._schema.arguments)
+
+
+@functools.cache
+def written_arguments(op: Any) -> tuple[str, ...]:
+    return tuple(x.name for x in op._schema.arguments if x.alias_info and x.alias_info.is_write)
+
+
+@functools.cache
+def returned_arguments(op: Any) -> tuple[str, ...]:
+    """Those that the op writes to, and returns."""
+    written = [x for x in op._schema.arguments if x.name in written_arguments(op)]
+    returned = [x.alias_info.before_set for x in op._schema.returns if x.alias_info]
+    return tuple(x.name for alias in returned for x in written if x.alias_info.before_set == alias)
 
 
 def bind(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:

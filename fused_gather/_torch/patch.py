@@ -176,20 +176,34 @@ class Setting(Change):
 
 
 @dataclass(eq=False)
-class Flag(Change):
-    """Turns one of torch's settings on."""
+class OnRead(Change):
+    """Calls `hook(instance, value)` whenever one of a class's slots is read."""
 
-    _before: bool = field(default=False, init=False)
+    hook: Callable[[Any, Any], None]
+    _slot: Any = field(default=None, init=False)
+
+    def check(self) -> None:
+        super().check()
+        if not (self.is_applied() or inspect.ismemberdescriptor(getattr(self.owner, self.name))):
+            raise unsupported(self.target.replace(":", "."), "is not a slot")
 
     def apply(self) -> None:
-        self._before = getattr(self.owner, self.name)
-        setattr(self.owner, self.name, True)
+        slot = self._slot = getattr(self.owner, self.name)
+        get, hook = slot.__get__, self.hook
+
+        def read(instance: Any) -> Any:
+            hook(instance, value := get(instance))
+            return value
+
+        compiler.never_compile(read)
+        setattr(self.owner, self.name, property(read, slot.__set__, slot.__delete__))
 
     def undo(self) -> None:
-        setattr(self.owner, self.name, self._before)
+        setattr(self.owner, self.name, self._slot)
+        self._slot = None
 
     def is_applied(self) -> bool:
-        return getattr(self.owner, self.name)
+        return self._slot is not None
 
 
 @dataclass

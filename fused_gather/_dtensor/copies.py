@@ -1,0 +1,158 @@
+"""Keeps a view that had to be gathered in step with the tensor that it is a view of.
+
+Such a view is a true view of a *copy* of its base. A write to it is passed on to the base. A write
+to the base is only counted, and the copy is made again when it is next read: which views are still
+alive may differ between ranks, so that must not decide whether a collective runs.
+"""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from fused_gather._dtensor import specs
+from fused_gather._dtensor.call import Call
+from fused_gather._torch import names
+
+# The copy that a local tensor is a view of, by that tensor's id.
+_copies: dict[int, "_Copy"] = {}
+# How often each storage that has been copied was written to.
+_writes: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+
+
+class _Copy:
+    def __init__(self, base: DTensor, value: DTensor) -> None:
+        # Without autograd's history, which may come to hold the view.
+        self.base = DTensor(base._local_tensor, base._spec, requires_grad=False)
+        self.value, self.storage = value, _storage_of(base._local_tensor)
+        self.parent = _copies.get(id(base._local_tensor))
+        self.writes = _writes.setdefault(self.storage, 0)
+        # Views share their base's version, which also counts the writes of compiled graphs.
+        self.version = _version_of(base)
+
+    def is_stale(self, version: int) -> bool:
+        is_written = self.writes != _writes[self.storage] or version > self.version
+        return is_written or (self.parent is not None and self.parent.is_stale(version))
+
+    def refresh(self, version: int) -> None:
+        if not self.is_stale(version):
+            return
+        if self.parent is not None:
+            self.parent.refresh(version)
+        with torch.no_grad():
+            specs.assign(self.value, self.base)
+        _count_write(self.value._local_tensor)
+        self.writes, self.version = _writes[self.storage], max(version, self.version)
+
+    def write_back(self, version: int) -> None:
+        _count_write(self.value._local_tensor)
+        specs.assign(self.base, self.value)
+        if self.parent is not None:
+            self.parent.write_back(version)
+        else:
+            _count_write(self.base._local_tensor)
+        self.writes, self.version = _writes[self.storage], max(version, self.version)
+
+
+def _storage_of(local: Any) -> Any:
+    is_pending = isinstance(local, names.AsyncCollectiveTensor)
+    return (local.elem if is_pending else local).untyped_storage()
+
+
+def _version_of(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def _count_write(local: Tensor) -> None:
+    if (storage := _storage_of(local)) in _writes:
+        _writes[storage] += 1
+
+
+def _register(results: Any, copy: _Copy) -> None:
+    for each in specs.dtensors_in(results):
+        local = each._local_tensor
+        weakref.finalize(local, _copies.pop, id(local), None).atexit = False
+        _copies[id(local)] = copy
+
+
+def _unlinked(tensor: DTensor) -> DTensor:
+    """The same memory, as a tensor that no rule takes for a copy's view."""
+    local = tensor._local_tensor
+    if id(local) not in _copies:
+        return tensor
+    return DTensor(torch.ops.aten.alias.default(local), tensor._spec, requires_grad=False)
+
+
+def link(call: Call, value: DTensor, results: Any) -> Any:
+    """Makes the views of `value`, which equals the call's tensor, act as views of that tensor."""
+    if _storage_of(value._local_tensor) is not _storage_of(call.args[0]._local_tensor):
+        _register(results, _Copy(call.args[0], value))
+    return names.correct_aliasing(call.op, call.args, call.kwargs, results)
+
+
+def refresh(tensor: DTensor, local: Tensor) -> None:
+    """Runs whenever a DTensor's local tensor is read."""
+    if _copies and (copy := _copies.get(id(local))) and _can_compute_with(local):
+        copy.refresh(_version_of(tensor))
+
+
+def _can_compute_with(local: Tensor) -> bool:
+    """A tracer also looks at its results once it has finished."""
+    return not isinstance(local, names.FunctionalTensor) or names.is_functionalizing()
+
+
+def _copy_of(tensor: DTensor) -> _Copy | None:
+    """Unlike a read of the local tensor, this never sends."""
+    return _copies.get(id(names.stored_local_tensor(tensor)))
+
+
+def is_stale(tensor: DTensor) -> bool:
+    return (copy := _copy_of(tensor)) is not None and copy.is_stale(_version_of(tensor))
+
+
+def is_copy(tensor: Any) -> bool:
+    return isinstance(tensor, DTensor) and _copy_of(tensor) is not None
+
+
+def exist(call: Call) -> bool:
+    return bool(_copies)
+
+
+def is_view_of_one(call: Call) -> bool:
+    return bool(_copies) and is_copy(call.args[0])
+
+
+def view_again(call: Call) -> Any:
+    copy, results = _copies[id(call.args[0]._local_tensor)], call.again_on(_unlinked)
+    if (further := _copy_of(specs.dtensors_in(results)[0])) is None:
+        _register(results, copy)
+    else:  # this view was gathered too
+        while further.parent is not None:
+            further = further.parent
+        further.parent, further.version = copy, copy.version
+    return names.correct_aliasing(call.op, call.args, call.kwargs, results)
+
+
+def write_through(call: Call) -> Any:
+    if not any(map(is_copy, call.inputs)):
+        for target in call.written:
+            _count_write(target._local_tensor)
+        return call.proceed()
+    views = [(x._local_tensor, x, copy) for x in call.written if (copy := _copy_of(x))]
+    for _, _, copy in views:
+        pairs = zip(copy.base.shape, copy.base.stride(), strict=True)
+        if any(step == 0 and size > 1 for size, step in pairs):
+            raise RuntimeError(
+                f"{call.op} writes to a gathered view of an expanded tensor; clone() that first"
+            )
+    results = call.again_on(_unlinked)
+    # A `_foreach_` op may write to several copies of one base, and each outdates the next.
+    values = [local.clone() if len(views) > 1 else None for local, _, _ in views]
+    for (local, view, copy), value in zip(views, values, strict=True):
+        if value is not None:
+            copy.refresh(0)
+            local.copy_(value)
+        copy.write_back(_version_of(view) + 1)  # autograd has yet to count this write
+    return call.own_results(results)

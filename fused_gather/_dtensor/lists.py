@@ -1,0 +1,56 @@
+"""The `_foreach_` and fused ops of optimizers and clipping, which take lists of tensors."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from fused_gather._dtensor import scalars, specs
+from fused_gather._dtensor.call import Call
+
+aten = torch.ops.aten
+REDUCTIONS: dict[Any, Any] = {
+    aten._foreach_norm.Scalar: lambda x, ord=2, dtype=None: torch.linalg.vector_norm(
+        x, ord, dtype=dtype
+    ),
+    aten._foreach_max.default: torch.max,
+}
+
+
+def takes_lists(op: Any) -> bool:
+    is_named = op.overloadpacket.__name__.startswith(("_foreach_", "_fused_", "_amp_foreach_"))
+    return is_named and isinstance(op._schema.arguments[0].type, torch.ListType)
+
+
+def is_mixed(call: Call) -> bool:
+    """A model may have plain parameters beside its DTensors."""
+    return not all(isinstance(each, DTensor) for each in call.args[0])
+
+
+def run_by_kind(call: Call) -> Any:
+    tensors, results = call.args[0], {}
+    for is_plain in (True, False):
+        if not (chosen := [i for i, x in enumerate(tensors) if specs.is_plain(x) == is_plain]):
+            continue
+        changes: dict[str, Any] = {}
+        for name, value in call.given.items():
+            if isinstance(value, list | tuple) and len(value) == len(tensors):
+                changes[name] = [value[i] for i in chosen]
+            elif name == "scalars" and isinstance(value, Tensor):
+                changes[name] = value[chosen]
+            elif is_plain and isinstance(value, DTensor) and value.numel() == 1:
+                changes[name] = scalars.value_of(value)
+        if is_plain and specs.dtensors_in(call.given | changes):
+            return call.proceed()  # a plain tensor meets a DTensor after all
+        results |= dict(zip(chosen, call.again(**changes) or (), strict=False))
+    return [results[i] for i in range(len(tensors))] if call.op._schema.returns else None
+
+
+def has_awkward_term(call: Call) -> bool:
+    """An empty shard has no maximum, and the rules for partial sums take one tensor at a time."""
+    return any(specs.empty_dims(each) or specs.terms_of(each) for each in call.inputs)
+
+
+def run_one_by_one(call: Call) -> Any:
+    return [REDUCTIONS[call.op](each, *call.args[1:], **call.kwargs) for each in call.args[0]]

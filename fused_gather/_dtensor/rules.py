@@ -1,0 +1,168 @@
+"""The one table of corrections to DTensor's ops. Of the rules that apply, the first takes the call.
+
+A rule reaches torch in one of three ways: while tracing, before a composite op is decomposed;
+before DTensor's dispatcher, if it must see every call; or else in place of the planner, where the
+plans that no rule objects to go into torch's cache and cost nothing from then on.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from fused_gather._dtensor import (
+    attention,
+    conjugates,
+    convolutions,
+    copies,
+    empty_shards,
+    fallback,
+    guards,
+    linear,
+    lists,
+    loss_parallel,
+    losses,
+    plain_operands,
+    plans,
+    randomness,
+    reductions,
+    rewrites,
+    scalars,
+    specs,
+    views,
+    writes,
+)
+from fused_gather._dtensor.call import Call, Rule, always, has_handler
+from fused_gather._torch import TORCH_VERSION, compiler, names
+
+aten = torch.ops.aten
+_each_call = functools.partial(Rule, sees_every_call=True)
+_VIEWS = {aten.view.default, aten._unsafe_view.default}
+# Autograd records what these decompose into, so their rules run above it.
+COMPOSITES = aten.linear.default, aten.matmul.default
+
+
+def _any(op: Any) -> bool:
+    return op not in COMPOSITES
+
+
+def _is_view(op: Any) -> bool:
+    return op.is_view
+
+
+# fmt: off
+RULES = [
+    Rule(COMPOSITES, linear.is_local, linear.on_own_shard),
+
+    # Which operands may meet, and which share memory.
+    _each_call(scalars.READS, scalars.needs_other_ranks, scalars.refuse),
+    _each_call(lists.takes_lists, lists.is_mixed, lists.run_by_kind),
+    _each_call(writes.is_write, scalars.change_a_plain_tensor, scalars.run_on_values),
+    _each_call(_any, plain_operands.count_as_replicated, plain_operands.replicate),
+    _each_call(loss_parallel.SMOOTHING, loss_parallel.is_smoothing, plain_operands.replicate),
+    _each_call(writes.is_write, copies.exist, copies.write_through),
+    _each_call(_is_view, copies.is_view_of_one, copies.view_again),
+    _each_call(_VIEWS, views.strides_mislead, views.view_dense_copy),
+
+    # Torch's handlers.
+    _each_call(reductions.SEARCHES, has_handler, reductions.search),
+    _each_call(convolutions.OPS, has_handler, convolutions.convolve),
+    _each_call({aten.as_strided.default}, has_handler, views.as_strided),
+    _each_call(loss_parallel.NLL_BACKWARDS, has_handler, loss_parallel.nll_backward),
+    _each_call({aten._log_softmax_backward_data.default}, has_handler,
+               loss_parallel.log_softmax_backward),
+
+    # What torch would plan wrongly, or with guards.
+    Rule(conjugates.drops_flags, conjugates.is_complex, conjugates.run),
+    # Planning would run its effect outside the trace, and a shard's check raises on one rank alone.
+    Rule({names.check_linalg_errors}, always, fallback.run_whole_silently),
+    Rule(randomness.FILLS, randomness.is_untracked, randomness.fill),
+    Rule(lists.REDUCTIONS, lists.has_awkward_term, lists.run_one_by_one),
+    Rule(writes.FILLS, writes.is_to_partial_sum, writes.fill_partial_sum),
+    Rule(writes.is_nonlinear, writes.is_to_partial_sum, fallback.run_whole),
+    Rule(_VIEWS, views.merges_symbolic_length, fallback.run_whole),
+    Rule(_VIEWS, views.leaves_shards_whole, views.keep_shards),
+    Rule(views.SLICES, views.is_whole_slice, views.skip_slice),
+    Rule(views.is_pointwise, views.broadcasts_a_shard, views.gather_broadcast_rows),
+    Rule({aten.mean.default, aten.mean.dim}, reductions.is_uneven, reductions.average),
+    Rule({aten.mean.dim}, reductions.is_in_short_shards, reductions.average_locally),
+    Rule({aten.linalg_vector_norm.default}, reductions.is_of_terms, reductions.sum_up_first),
+    Rule(losses.is_loss, losses.averages_over_shards, losses.average),
+    Rule(rewrites.reduces_all_if_none, rewrites.has_no_dims, rewrites.spell_out_dims),
+    Rule({aten.select_backward.default}, rewrites.counts_from_end, rewrites.count_from_start),
+    Rule(rewrites.is_squeeze, rewrites.may_squeeze_a_shard, rewrites.squeeze_by_global_shape),
+    Rule(rewrites.is_norm_backward, rewrites.split_weights, rewrites.gather_norm_weights),
+    Rule({aten.div.Tensor}, rewrites.divides_by_terms, rewrites.sum_up_divisor),
+    Rule({aten.logsumexp.default}, rewrites.keeps_dims, rewrites.keep_dims_afterwards),
+    Rule(rewrites.MISPLANNED if TORCH_VERSION < (2, 12) else (), always, fallback.run_whole),
+    Rule(fallback.serves, plans.takes_minutes, fallback.run_whole),
+
+    # What torch's plan would get wrong, or lacks.
+    Rule(attention.is_attention, attention.lacks_ring, attention.refuse),
+    Rule(_any, fallback.has_no_plan, fallback.run_whole_or_refuse),
+    Rule(attention.is_attention, attention.parts_groups, attention.run_ungrouped),
+    Rule(randomness.is_random, randomness.is_drawn_by_shard, fallback.run_whole_and_shard),
+    Rule(rewrites.is_squeeze, writes.changes_shape, writes.reshape_in_place),
+    Rule(writes.is_write, writes.moves_target, fallback.run_whole),
+    Rule(_is_view, views.moves_shards, views.view_moved_copy),
+    Rule(_VIEWS, views.merges_uneven_pieces, fallback.run_whole),
+    Rule(empty_shards.may_refuse, empty_shards.meets_one, fallback.run_whole_and_shard),
+]
+# fmt: on
+
+
+@functools.cache
+def _rules_for(op: Any, sees_every_call: bool) -> list[Rule]:
+    # In inference mode a composite op reaches the planner, which decomposes it.
+    if op in COMPOSITES:
+        return []
+    return [rule for rule in RULES if rule.sees_every_call == sees_every_call and rule.takes(op)]
+
+
+def before_decomposing(
+    op: Any, original: Callable[..., Any] | None, *args: Any, **kwargs: Any
+) -> Any:
+    """A composite op's kernel in Python's dispatcher, which only tracers use."""
+    result = Call(op, args, kwargs, (rule for rule in RULES if rule.ops is COMPOSITES)).proceed()
+    if result is not NotImplemented:
+        return result
+    if original is None:
+        return op._op_dk(names.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+    return original(*args, **kwargs)
+
+
+def find_dispatch_rule(original: Callable[..., Any], registered: Any, kind: type) -> Any:
+    """A `register_torch_dispatch` rule is the one hook that comes before DTensor's dispatcher. This
+    is one for each op that has none."""
+    rule = original(registered, kind)
+    return _before_dispatcher if rule is None and kind is DTensor else rule
+
+
+def _before_dispatcher(kind: type, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    return Call(op, args, kwargs or {}, iter(_rules_for(op, True))).proceed()
+
+
+compiler.never_compile(_before_dispatcher)
+
+
+def plan_or_run(
+    original: Callable[..., Any],
+    dispatcher: Any,
+    op: Any,
+    args: Any,
+    kwargs: Any,
+    op_info: Any,
+    try_cache: bool,
+) -> Any:
+    """Torch caches a plan, and returns anything else as the op's result."""
+    # A call that a rule takes comes here each time, so it needs the planner's own cache.
+    plan = functools.partial(original, dispatcher, op, args, kwargs, op_info, True)
+    call = Call(op, args, kwargs, iter(_rules_for(op, False)), functools.partial(plans.make, plan))
+    is_handled = op in dispatcher._custom_op_handlers  # which then wants a plan
+    if is_handled or not specs.is_ours(call.inputs[0]):
+        return plan()
+    for each in call.inputs if plans.is_symbolic(call) else ():
+        guards.note_lengths(each)
+    return call.proceed()

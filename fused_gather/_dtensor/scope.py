@@ -1,0 +1,194 @@
+"""The forward pass of a parallelized module, where a plain tensor counts as replicated.
+
+A scope is a `TorchFunctionMode`, so what it does to a call is part of autograd's graph and of a
+compiled one. A plain parameter thus gets a plain, whole gradient, on any thread.
+"""
+
+import copy
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+from torch.overrides import TorchFunctionMode
+
+from fused_gather._torch import compiler, names
+
+_KEY = "fused_gather.scope"
+# These only describe their second tensor, or manage autograd.
+_COMPUTE_NOTHING = {
+    *("to", "type_as", "view_as", "reshape_as", "expand_as", "new_tensor", "is_same_size"),
+    *("__set__", "backward", "grad", "_has_compatible_shallow_copy_type"),
+}
+_ASSIGNMENTS = {
+    f"__{name}__"
+    for name in ("setitem", "iadd", "isub", "imul", "idiv", "itruediv", "ifloordiv", "imod", "ipow")
+} | {"__iand__", "__ior__", "__ixor__", "iadd", "isub", "imul", "itruediv", "setitem"}
+
+
+class Scope(TorchFunctionMode):
+    """Makes each plain tensor that meets a DTensor of this mesh a replicated one.
+
+    A subclass may take calls by overriding `call`, which sees all that have such a DTensor.
+    """
+
+    def __init__(self, mesh: DeviceMesh) -> None:
+        super().__init__()
+        self.mesh = mesh
+        # Outside a compiled graph: the saved-tensor hooks and autograd's count of nodes on entry.
+        self._entry: tuple[Any, int] | None = None
+
+    def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """The scope is off meanwhile."""
+        name = getattr(function, "__name__", "")
+        if name in _COMPUTE_NOTHING:
+            return function(*args, **kwargs)
+        is_in_place = name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__"))
+        targets = _tensors_in([args[0] if is_in_place and args else kwargs.get("out")])
+        # A plain tensor stays one, so what is written to it must be whole.
+        is_plain = len(targets) > 0 and not any([isinstance(x, DTensor) for x in targets])
+        convert = _whole if is_plain else self._replicated
+        return function(*_map(convert, args), **{k: _map(convert, v) for k, v in kwargs.items()})
+
+    def _replicated(self, tensor: Tensor) -> Tensor:
+        # Torch takes a scalar as it is, also from another device, but would return a DTensor for it.
+        if isinstance(tensor, DTensor) or (tensor.dim() == 0 and not tensor.requires_grad):
+            return tensor
+        return DTensor.from_local(tensor, self.mesh, run_check=False)
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if not torch.compiler.is_compiling():
+            return self._call_eagerly(function, args, kwargs)
+        if self._takes(args, kwargs):
+            return self.call(function, args, kwargs)
+        return function(*args, **kwargs)
+
+    def _takes(self, args: Any, kwargs: Any) -> bool:
+        """A DTensor of another mesh, such as FSDP2's, may be among ranks with different inputs."""
+        found = [x for x in _tensors_in([*args, *kwargs.values()]) if isinstance(x, DTensor)]
+        return len(found) > 0 and all([x.device_mesh == self.mesh for x in found])
+
+    def _call_eagerly(self, function: Any, args: Any, kwargs: Any) -> Any:
+        name = getattr(function, "__name__", "")
+        if name == "__get__":
+            return function(*args)
+        self._follow_checkpoint()
+        if name in _COMPUTE_NOTHING or not self._takes(args, kwargs):
+            return function(*args, **kwargs)
+        first = names.next_sequence_number() if self._entry is None else self._entry[1]
+        # The plain tensors that an op makes for itself are alike on all ranks too.
+        dispatcher = DTensor._op_dispatcher
+        before, dispatcher._allow_implicit_replication = (
+            dispatcher._allow_implicit_replication,
+            True,
+        )
+        try:
+            result = self.call(function, args, kwargs)
+        finally:
+            dispatcher._allow_implicit_replication = before
+        self._claim([args[0] if result is None and args else result], first)
+        return result
+
+    def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Calls a function in this scope, and later its backward pass and recomputation."""
+        if any([type(x) is type(self) and x.mesh == self.mesh for x in names.function_modes()]):
+            return function(*args, **kwargs)
+        if torch.compiler.is_compiling():
+            with self:
+                return function(*args, **kwargs)
+        scope = copy.copy(self)  # a module may be running on several threads
+        scope._entry = names.saved_tensors_hooks(True), names.next_sequence_number()
+        with scope:
+            result = function(*args, **kwargs)
+        scope._claim(names.pytree.tree_leaves(result), scope._entry[1])
+        return result
+
+    def _follow_checkpoint(self) -> None:
+        """A checkpoint that starts in the scope recomputes when one of its tensors is unpacked."""
+        hooks = names.saved_tensors_hooks(True)
+        if hooks is None or getattr(hooks[1], "func", None) == self.run:
+            return
+        if self._entry is None or hooks != self._entry[0]:
+            names.pop_saved_tensors_hooks()
+            names.push_saved_tensors_hooks(hooks[0], functools.partial(self.run, hooks[1]))
+
+    def _claim(self, results: list[Any], first: int) -> None:
+        """Marks the nodes that lead to these results, from the one of that number on."""
+        nodes = [x.grad_fn for x in _tensors_in(results)]
+        while nodes:
+            node = nodes.pop()
+            if node is None or node._sequence_nr() < first or _KEY in node.metadata:
+                continue
+            if inputs := node.next_functions:  # a parameter's node outlives the pass
+                node.metadata[_KEY] = self.mesh
+                nodes += [each for each, _ in inputs]
+            if hasattr(node, "run_function"):  # a reentrant checkpoint
+                node.run_function = functools.partial(self.run, node.run_function)
+
+    def __deepcopy__(self, memo: Any) -> "Scope":
+        return self
+
+
+compiler.never_compile(Scope._call_eagerly)
+
+
+def mesh_of(node: Any) -> DeviceMesh | None:
+    """That of the scope in which autograd made this node."""
+    return node.metadata.get(_KEY)
+
+
+def _tensors_in(values: Any) -> list[Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):  # noqa: UP038
+            found += _tensors_in(value)
+    return found
+
+
+def _map(convert: Callable[[Tensor], Tensor], value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return convert(value)
+    if type(value) in (list, tuple):
+        return type(value)([_map(convert, each) for each in value])
+    return value
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def enter_in_forward(module: nn.Module, scope: Scope) -> None:
+    """Hooks would miss a direct call of `forward`, and leave the scope on after an interrupt."""
+    scopes = vars(module).get("_fused_gather_scopes", ())
+    if any(type(each) is type(scope) and each.mesh == scope.mesh for each in scopes):
+        return
+    if not scopes:
+        vars(module)["_fused_gather_forward"] = module.forward
+        module.forward = types.MethodType(_forward_of(type(module)), module)
+    vars(module)["_fused_gather_scopes"] = (*scopes, scope)
+
+
+def _forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    function = self._fused_gather_forward
+    for scope in self._fused_gather_scopes[1:]:
+        function = functools.partial(scope.run, function)
+    return self._fused_gather_scopes[0].run(function, *args, **kwargs)
+
+
+@functools.cache
+def _forward_of(kind: type[nn.Module]) -> Any:
+    """Dynamo keeps its graphs, and which sizes have varied, by the code object and its name."""
+    code = _forward.__code__.replace(co_name=f"{kind.__name__}_forward")
+    function: Any = types.FunctionType(code, globals(), "forward")
+    function.__signature__ = inspect.signature(kind.forward)  # libraries read it
+    return function
