@@ -17,7 +17,7 @@ def is_attention(op: Any) -> bool:
 
 
 def is_context_parallel() -> bool:
-    """Whether torch's own `context_parallel()` is on, whose shards may hold positions in any order."""
+    """Whether torch's own `context_parallel()` is on, whose shards need not be in order."""
     flash = torch.ops.aten._scaled_dot_product_flash_attention.default
     return flash in DTensor._op_dispatcher._custom_op_handlers
 
@@ -42,8 +42,8 @@ def _head_ranks(call: Call) -> int:
 
 
 def parts_groups(call: Call) -> bool:
-    """Each key's head serves a group of the query's. Torch splits both by `torch.chunk`, which keeps
-    them together only where the ranks divide the keys' heads."""
+    """Each key's head serves a group of the query's. Torch splits both by `torch.chunk`, which
+    keeps them together only where the ranks divide the keys' heads."""
     if call.plan is None or not isinstance(query := call.given["query"], DTensor):
         return False
     heads = call.given["key"].size(_HEADS)

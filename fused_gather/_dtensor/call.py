@@ -109,7 +109,7 @@ class Call:
     def mesh(self) -> DeviceMesh:
         return self.inputs[0].device_mesh
 
-    def again(self, **changes: Any) -> Any:
+    def again(self, /, **changes: Any) -> Any:
         """Calls the op anew, with other values for these arguments."""
         args = [
             changes.pop(name, value)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from fused_gather._dtensor import scalars, specs
+from fused_gather._dtensor import copies, scalars, specs
 from fused_gather._dtensor.call import Call
 
 aten = torch.ops.aten
@@ -29,21 +29,42 @@ def is_mixed(call: Call) -> bool:
 
 
 def run_by_kind(call: Call) -> Any:
-    tensors, results = call.args[0], {}
-    for is_plain in (True, False):
-        if not (chosen := [i for i, x in enumerate(tensors) if specs.is_plain(x) == is_plain]):
-            continue
+    kinds = [specs.is_plain(each) for each in call.args[0]]
+    return _run_parts(
+        call, [[i for i, x in enumerate(kinds) if x == kind] for kind in sorted({*kinds})]
+    )
+
+
+def may_write_to_copies(call: Call) -> bool:
+    """Two of the targets may share memory, which their gathered copies would not."""
+    tensors = call.args[0] if call.name.endswith("_") and len(call.args[0]) > 1 else ()
+    return any(
+        isinstance(x, DTensor) and (specs.terms_of(x._spec) or copies.is_copy(x)) for x in tensors
+    )
+
+
+def run_in_turn(call: Call) -> Any:
+    return _run_parts(call, [[index] for index in range(len(call.args[0]))])
+
+
+def _run_parts(call: Call, parts: list[list[int]]) -> Any:
+    """One call for each list of indices."""
+    tensors, calls, results = call.args[0], [], {}
+    for part in parts:
         changes: dict[str, Any] = {}
+        is_plain = specs.is_plain(tensors[part[0]])
         for name, value in call.given.items():
             if isinstance(value, list | tuple) and len(value) == len(tensors):
-                changes[name] = [value[i] for i in chosen]
+                changes[name] = [value[i] for i in part]
             elif name == "scalars" and isinstance(value, Tensor):
-                changes[name] = value[chosen]
+                changes[name] = value[part]
             elif is_plain and isinstance(value, DTensor) and value.numel() == 1:
                 changes[name] = scalars.value_of(value)
         if is_plain and specs.dtensors_in(call.given | changes):
             return call.proceed()  # a plain tensor meets a DTensor after all
-        results |= dict(zip(chosen, call.again(**changes) or (), strict=False))
+        calls.append((part, changes))
+    for part, changes in calls:
+        results |= dict(zip(part, call.again(**changes) or (), strict=False))
     return [results[i] for i in range(len(tensors))] if call.op._schema.returns else None
 
 

@@ -47,8 +47,10 @@ def nll_backward(call: Call) -> Any:
         for p in scores.placements
     ]
 
-    def own(x: Tensor, placements: Any = (Replicate(),) * mesh.ndim) -> Tensor:
-        return specs.place(x, placements)._local_tensor if isinstance(x, DTensor) else x
+    def own(x: Tensor, placements: Any = None) -> Tensor:
+        if not isinstance(x, DTensor):
+            return x
+        return (specs.place(x, placements) if placements else specs.gather(x))._local_tensor
 
     target = own(target, placements)
     grad = own(grad, placements) if reduction == _NONE else own(grad)

@@ -5,6 +5,7 @@ Torch makes them within its composite ops and derivative formulas, such as `inte
 
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 from torch.distributed.tensor import DTensor
 
@@ -12,12 +13,19 @@ from fused_gather._dtensor import attention, scope, specs
 from fused_gather._dtensor.call import Call
 from fused_gather._torch import compiler, names
 
+_JOINS = torch.ops.aten.cat.default, torch.ops.aten.stack.default
+
 
 def count_as_replicated(call: Call) -> bool:
     if compiler.is_compiling():
         return _has_one(call) and _is_traced_safely(call)
     node = names.current_autograd_node()
-    mesh = None if node is None else scope.mesh_of(node)
+    if node is None:
+        return False
+    # Autograd makes plain zeros for the gradients of the pieces that were not used.
+    if call.op in _JOINS and node.name().startswith(("Split", "UnsafeSplit", "Unbind")):
+        return _has_one(call)
+    mesh = scope.mesh_of(node)
     return mesh is not None and _has_one(call) and all(x.device_mesh == mesh for x in call.inputs)
 
 

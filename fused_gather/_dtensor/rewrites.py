@@ -13,9 +13,15 @@ from fused_gather._torch import names
 aten = torch.ops.aten
 _ALL_DIMS_IF_NONE = {"sum", "nansum", "mean", "amax", "amin", "var", "std", "linalg_vector_norm"}
 _NORM_BACKWARDS = {"native_layer_norm_backward", "_fused_rms_norm_backward"}
+PUTS = aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default
 # Torch 2.11 gives a shard a global index in most of these, and reuses a plan for other padding.
-MISPLANNED = {aten.index_put.default, aten.index_add.default, aten.constant_pad_nd.default}
-MISPLANNED |= {aten.index_put_.default, aten._index_put_impl_.default, aten.index_add_.default}
+MISPLANNED = {*PUTS, aten.index_add.default, aten.index_add_.default, aten.constant_pad_nd.default}
+
+
+def has_wide_mask(call: Call) -> bool:
+    """Torch takes each index for one dim, also a mask of several."""
+    indices = [each for each in call.given["indices"] if each is not None]
+    return any(x.dtype in (torch.bool, torch.uint8) and x.dim() != 1 for x in indices)
 
 
 def reduces_all_if_none(op: Any) -> bool:

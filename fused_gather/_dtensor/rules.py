@@ -59,6 +59,7 @@ RULES = [
     # Which operands may meet, and which share memory.
     _each_call(scalars.READS, scalars.needs_other_ranks, scalars.refuse),
     _each_call(lists.takes_lists, lists.is_mixed, lists.run_by_kind),
+    _each_call(lists.takes_lists, lists.may_write_to_copies, lists.run_in_turn),
     _each_call(writes.is_write, scalars.change_a_plain_tensor, scalars.run_on_values),
     _each_call(_any, plain_operands.count_as_replicated, plain_operands.replicate),
     _each_call(loss_parallel.SMOOTHING, loss_parallel.is_smoothing, plain_operands.replicate),
@@ -96,6 +97,7 @@ RULES = [
     Rule(rewrites.is_norm_backward, rewrites.split_weights, rewrites.gather_norm_weights),
     Rule({aten.div.Tensor}, rewrites.divides_by_terms, rewrites.sum_up_divisor),
     Rule({aten.logsumexp.default}, rewrites.keeps_dims, rewrites.keep_dims_afterwards),
+    Rule(rewrites.PUTS, rewrites.has_wide_mask, fallback.run_whole),
     Rule(rewrites.MISPLANNED if TORCH_VERSION < (2, 12) else (), always, fallback.run_whole),
     Rule(fallback.serves, plans.takes_minutes, fallback.run_whole),
 

@@ -56,7 +56,7 @@ class Scope(TorchFunctionMode):
         return function(*_map(convert, args), **{k: _map(convert, v) for k, v in kwargs.items()})
 
     def _replicated(self, tensor: Tensor) -> Tensor:
-        # Torch takes a scalar as it is, also from another device, but would return a DTensor for it.
+        # Torch takes a scalar as it is, but would give it a DTensor as its gradient.
         if isinstance(tensor, DTensor) or (tensor.dim() == 0 and not tensor.requires_grad):
             return tensor
         return DTensor.from_local(tensor, self.mesh, run_check=False)
@@ -150,7 +150,7 @@ def _tensors_in(values: Any) -> list[Tensor]:
     for value in values:
         if isinstance(value, Tensor):
             found.append(value)
-        elif isinstance(value, (list, tuple)):  # noqa: UP038
+        elif isinstance(value, (list, tuple)):
             found += _tensors_in(value)
     return found
 

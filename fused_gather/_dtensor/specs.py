@@ -111,8 +111,8 @@ def assign(target: DTensor, value: DTensor) -> None:
     """Gives the target the value of another of its shape, and keeps its placements."""
     pairs = list(zip(target.placements, value.placements, strict=True))
     placements = tuple(Replicate() if p.is_partial() and p != q else p for p, q in pairs)
-    order = target._spec.shard_order
-    spec = names.DTensorSpec(target.device_mesh, placements, value._spec.tensor_meta, order)
+    is_alike = placements == target.placements  # its spec also tells the order of nested shards
+    spec = target._spec if is_alike else make_spec(target.device_mesh, placements, value)
     local = _move(value, spec)._local_tensor
     # The first rank's term is the value, so the others' must change nothing.
     for at, (p, q) in zip(target.device_mesh.get_coordinate() or (), pairs, strict=True):

@@ -28,14 +28,28 @@ VIEWS = [
 ]
 WRITES = [
     *("a.mul_(2)", "a.add_(1)", "a.add_(b * 1)", "a.mul_(b.detach().cos())", "a.copy_(b * 2)"),
-    *("a.fill_(3)", "a.zero_()", "a.clamp_(min=0.1)", "a.masked_fill_(a > 0.3, -1)", "a.sub_(b.sum())"),
+    *(
+        "a.fill_(3)",
+        "a.zero_()",
+        "a.clamp_(min=0.1)",
+        "a.masked_fill_(a > 0.3, -1)",
+        "a.sub_(b.sum())",
+    ),
     *("a.__setitem__(slice(1, 3), 5)", "a.__setitem__(-1, b.mean())", "a.__setitem__(at, 2)"),
     *("a.index_add_({d}, at, a.index_select({d}, at).sin())", "a.index_fill_({d}, at, 4)"),
     *("torch.add(b.detach() * 1, 1, out=a.detach())", "torch._foreach_add_([a, b], 1.5)"),
     *("a.__setitem__(a.detach() > 0.3, b.sum())", "a.cumsum_({d})"),
 ]
 OTHERS = [
-    *("a.sum({d})", "a.mean({d})", "a.amax({d})", "a.sum()", "a.mean()", "a.max()", "a.cumsum({d})"),
+    *(
+        "a.sum({d})",
+        "a.mean({d})",
+        "a.amax({d})",
+        "a.sum()",
+        "a.mean()",
+        "a.max()",
+        "a.cumsum({d})",
+    ),
     *("a.mean({d}, True)", "a.square().sum({d}, True)", "a.softmax({d})", "a.flip({d})", "a + 1"),
     *("a * b", "a + b", "a.sin()", "a.reshape(-1) * 2", "a.flatten(0, 1) * 2", "a.clone()"),
     *("torch.cat([a, b], {d})", "a @ b.mT", "a.index_select({d}, at)", "a.logsumexp({d})"),
@@ -45,7 +59,7 @@ OTHERS = [
 
 def move(tensor, dim):
     """A copy that is sharded along that dim."""
-    if isinstance(tensor, DTensor):
+    if isinstance(tensor, DTensor) and tensor.dim():
         rest = [Replicate()] * (tensor.device_mesh.ndim - 1)
         tensor = tensor.redistribute(placements=[*rest, Shard(dim % tensor.dim())])
     return tensor.clone()
@@ -82,7 +96,9 @@ def make(choose, inputs, has_grad):
         if has_grad and ("out=" in line or line.endswith(".detach()")):
             continue
         # Which of equal values wins, and what a write to two aliases does first, is not defined.
-        if ("argmax" in line and any(" = " not in x for x in lines)) or f"[v{a}, v{a}], 1.5" in line:
+        if (
+            "argmax" in line and any(" = " not in x for x in lines)
+        ) or f"[v{a}, v{a}], 1.5" in line:
             continue
         try:
             found, _ = outcome(as_function([*lines, line]), inputs, has_grad)

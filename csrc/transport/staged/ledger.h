@@ -1,0 +1,91 @@
+// Finds ranks that disagree on a call, with no work for the device and no wait for it.
+//
+// Each rank notes its calls, and adds a hash of each batch of them to a counter in the group's
+// store. The hashes cancel out if the calls fit. Only if they do not are the notes exchanged.
+#pragma once
+
+#include <mutex>
+#include <unordered_map>
+
+#include "plan/agreement.h"
+#include "transport/group.h"
+
+namespace fused_gather::staged {
+
+class Ledger {
+ public:
+  // A group's first calls are compared one by one, before they send anything.
+  static constexpr int64_t kFirstCalls = 16;
+  // A later batch is compared at the end of the next one, when all ranks are long past it.
+  static constexpr size_t kBatchCalls = 128;
+
+  // The keys' prefix must be the same on all ranks, and new to the store.
+  Ledger(const Group& group, at::DeviceType device, std::string prefix);
+
+  // Raises if this call, or an earlier one, does not fit those of the other ranks.
+  template <Call T>
+  void note(const T& call, const Claim& claim) {
+    const std::lock_guard lock(mutex_);
+    if (!is_on_) {
+      return;
+    }
+    // Calls repeat, and describing one takes longer than all else here.
+    auto& text = texts_[claim.digest + claim.balance];
+    if (!text) {
+      text = std::make_shared<const Description>(Description{call.describe(), T::kRemedy});
+    }
+    add(claim, text);
+  }
+
+  // For the group's end: the error, if the calls since the last comparison do not fit.
+  std::string close() noexcept;
+
+ private:
+  struct Description {
+    std::string call;
+    std::string_view remedy;
+  };
+  struct Note {
+    // The backend's count of its collectives. A peer's graph may hold some of torch's own, which
+    // are not noted, so only this tells whether two notes are of the same call.
+    uint64_t turn;
+    Claim claim;
+    std::shared_ptr<const Description> text;
+  };
+  struct Batch {
+    int64_t index = -1;
+    int64_t first_call = 0;
+    std::vector<Note> notes;
+    // The counter when it was last seen.
+    int64_t total = 0;
+  };
+
+  void add(const Claim& claim, std::shared_ptr<const Description> text);
+  Batch post();
+  void publish(const Batch& batch);
+  // The error, or nothing if the calls fit or some rank did not come.
+  std::string compare(Batch& batch, bool may_wait, bool has_sent);
+  std::string find_misfit(const Batch& batch, bool has_sent);
+  std::string key(int64_t batch, int rank = -1) const;
+  bool is_complete(int64_t total) const;
+
+  const std::string group_name_;
+  const Member member_;
+  const std::string prefix_;
+  const c10::intrusive_ptr<c10d::Store> store_;
+  // The group owns it, and has ended before the ledger is closed.
+  c10d::Backend* const backend_;
+  const int process_;
+
+  std::mutex mutex_;
+  bool is_on_;
+  std::unordered_map<uint64_t, std::shared_ptr<const Description>> texts_;
+  std::vector<Note> notes_;
+  Batch last_;
+  int64_t num_calls_ = 0;
+  int64_t num_batches_ = 0;
+  // A batch for which some rank did not come in time. No rank is waited for until it has.
+  std::optional<int64_t> overdue_;
+};
+
+} // namespace fused_gather::staged
