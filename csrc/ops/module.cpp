@@ -62,7 +62,11 @@ void check_interrupt() {
 
 void watch_group(const std::string& name, const void* group) {
   const py::gil_scoped_acquire gil;
-  python_watch_group(name, py::cpp_function([group] { GroupState::release(group); }));
+  python_watch_group(
+      name, py::cpp_function([group] { GroupState::release(group); }),
+      py::cpp_function(
+          [group] { return GroupState::close_ledgers(group); },
+          py::call_guard<py::gil_scoped_release>()));
 }
 
 void call_without_gil(c10::function_ref<void()> function) {

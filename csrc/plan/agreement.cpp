@@ -10,9 +10,15 @@ Text to_text(std::string_view text) {
   return result;
 }
 
-void raise_mismatch(std::string_view group_name, const std::vector<Report>& reports) {
+std::string describe_mismatch(
+    std::string_view group_name,
+    const std::vector<Report>& reports,
+    std::optional<int64_t> sent_as) {
   std::ostringstream text;
-  text << "the ranks of group '" << group_name << "' cannot run this collective:\n";
+  text << "the ranks of group '" << group_name << "' "
+       << (sent_as ? c10::str("disagreed on their call number ", *sent_as)
+                   : "cannot run this collective")
+       << ":\n";
   for (size_t first = 0, last = 0; first < reports.size(); first = ++last) {
     while (last + 1 < reports.size() && reports[last + 1].call == reports[first].call) {
       ++last;
@@ -25,8 +31,14 @@ void raise_mismatch(std::string_view group_name, const std::vector<Report>& repo
   if (std::ranges::all_of(reports, [](const Report& each) { return each.remedy[0] != '\0'; })) {
     text << reports[0].remedy.data() << '\n';
   }
-  text << "No data was changed, and the group can still be used.";
-  C10_THROW_ERROR(ValueError, text.str());
+  text
+      << (sent_as ? "Its result, and all that came of it, may be wrong."
+                  : "No data was changed, and the group can still be used.");
+  return text.str();
+}
+
+void raise_mismatch(std::string_view group_name, const std::vector<Report>& reports) {
+  C10_THROW_ERROR(ValueError, describe_mismatch(group_name, reports, std::nullopt));
 }
 
 } // namespace fused_gather

@@ -112,6 +112,12 @@ class Proposal {
   std::string problem_;
 };
 
+// `sent_as` is the call's number, if it has already run.
+std::string describe_mismatch(
+    std::string_view group_name,
+    const std::vector<Report>& reports,
+    std::optional<int64_t> sent_as);
+
 [[noreturn]] void raise_mismatch(std::string_view group_name, const std::vector<Report>& reports);
 
 } // namespace fused_gather

@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "transport/direct/connection.h"
+#include "transport/staged/ledger.h"
 
 namespace fused_gather {
 namespace {
@@ -52,6 +53,21 @@ std::shared_ptr<GroupState> GroupState::of(const c10::intrusive_ptr<c10d::Proces
   }
   return states[group.get()] =
              std::shared_ptr<GroupState>(new GroupState{c10::weak_intrusive_ptr(group)});
+}
+
+std::string GroupState::close_ledgers(const void* group) {
+  std::shared_ptr<GroupState> state;
+  {
+    const std::lock_guard lock(registry().mutex);
+    if (const auto found = registry().states.find(group); found != registry().states.end()) {
+      state = found->second;
+    }
+  }
+  std::string error;
+  for (size_t i = 0; state && i < state->ledgers.size(); ++i) {
+    error += state->ledgers[i] ? state->ledgers[i]->close() : "";
+  }
+  return error;
 }
 
 void GroupState::release(const void* group) {

@@ -22,13 +22,12 @@ std::string offer(c10d::Store& store, const std::string& key, const std::string&
 
 // Two ranks that differ never both get past this: the later one sees the other's offer. To let the
 // earlier one hear too, it waits for its peers, but not for long. A peer that runs an exported
-// graph of torch's own collectives never comes.
-void compare(const Group& group, const char* variable, std::string_view value, bool is_on) {
-  using namespace std::chrono_literals;
+// graph of torch's own collectives never comes. Returns a prefix for keys that is the group's own.
+std::string compare(const Group& group, const char* variable, std::string_view value, bool is_on) {
   const auto store = group->getStore();
   const int num_ranks = group.member.num_ranks;
   if (!store || num_ranks == 1) {
-    return;
+    return "";
   }
   // A store may outlive its group and serve another of the same name, so count the rounds.
   const std::string tickets = c10::str("fused_gather/", variable, "/", num_ranks);
@@ -37,12 +36,7 @@ void compare(const Group& group, const char* variable, std::string_view value, b
   const std::string mine = c10::str("rank ", group.member.rank, " has ", variable, "=", value);
   const std::string our_side = offer(*store, round + (is_on ? "on" : "off"), mine);
   if (store->add(round + "offers", 1) < num_ranks) {
-    const auto deadline = std::chrono::steady_clock::now() + 10s;
-    for (auto pause = 100us;
-         store->add(round + "offers", 0) < num_ranks && std::chrono::steady_clock::now() < deadline;
-         pause = std::min<decltype(pause)>(2 * pause, 100ms)) {
-      std::this_thread::sleep_for(pause);
-    }
+    wait_for_peers([&] { return store->add(round + "offers", 0) >= num_ranks; });
   }
   if (const std::string key = round + (is_on ? "off" : "on"); store->check({key})) {
     const std::string other_side = offer(*store, key, mine);
@@ -52,9 +46,22 @@ void compare(const Group& group, const char* variable, std::string_view value, b
                         "' have different settings: ", std::min(our_side, other_side), ", but ",
                         std::max(our_side, other_side), "; set it alike on all ranks"));
   }
+  return round;
 }
 
 } // namespace
+
+bool wait_for_peers(c10::function_ref<bool()> have_come) {
+  using namespace std::chrono_literals;
+  const auto deadline = std::chrono::steady_clock::now() + 10s;
+  for (auto pause = 50us; !have_come(); pause = std::min<decltype(pause)>(2 * pause, 20ms)) {
+    if (std::chrono::steady_clock::now() > deadline) {
+      return false;
+    }
+    std::this_thread::sleep_for(pause);
+  }
+  return true;
+}
 
 std::string_view transport_setting() {
   const auto value = environment("FUSED_GATHER_TRANSPORT", "auto");
@@ -86,7 +93,8 @@ void compare_transport_setting(const Group& group, at::DeviceType device) {
 void compare_check_setting(const Group& group, at::DeviceType device) {
   group.state().check_compared.run([&] {
     if (!group.is_fake(device)) {
-      compare(group, "FUSED_GATHER_CHECK", check_setting() ? "1" : "0", check_setting());
+      group.state().key_prefix =
+          compare(group, "FUSED_GATHER_CHECK", check_setting() ? "1" : "0", check_setting());
     }
   });
 }

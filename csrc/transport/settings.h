@@ -1,6 +1,8 @@
 // The environment variables. Every rank of a group must set them alike.
 #pragma once
 
+#include <c10/util/FunctionRef.h>
+
 #include "transport/group.h"
 
 namespace fused_gather {
@@ -14,5 +16,8 @@ bool check_setting();
 // call compares them. It goes through the group's store, which no setting affects.
 void compare_transport_setting(const Group& group, at::DeviceType device);
 void compare_check_setting(const Group& group, at::DeviceType device);
+
+// Polls for something that other ranks put in the store. False if it has not come after 10 s.
+bool wait_for_peers(c10::function_ref<bool()> have_come);
 
 } // namespace fused_gather

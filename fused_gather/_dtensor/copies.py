@@ -156,3 +156,28 @@ def write_through(call: Call) -> Any:
             local.copy_(value)
         copy.write_back(_version_of(view) + 1)  # autograd has yet to count this write
     return call.own_results(results)
+
+
+def is_traced(call: Call) -> bool:
+    return names.current_fx_node() is not None
+
+
+def keep_out_of_graphs(call: Call) -> Any:
+    """A graph writes to its input's local tensor, so nobody would pass that write on."""
+    storages = [_storage_of(each._local_tensor) for each in call.written]
+    for node in names.current_fx_node().graph.find_nodes(op="placeholder"):
+        traced, given = node.meta.get("example_value"), node.meta.get("grapharg")
+        if given and isinstance(traced, DTensor) and _storage_of(traced._local_tensor) in storages:
+            if is_copy(given.example):
+                raise NotImplementedError(
+                    f"{call.op} writes to a gathered view that was made outside the compiled "
+                    "function; make the view within it, or write to a clone()"
+                )
+            names.install_guard(given.source.make_guard(_guard_against_copies))
+    return call.proceed()
+
+
+def _guard_against_copies(builder: Any, guard: Any) -> None:
+    reasons = [f"{guard.name} is not a gathered view"]
+    manager = builder.get_guard_manager(guard)
+    manager.add_lambda_guard(lambda tensor: not is_copy(tensor), reasons, guard.user_stack)

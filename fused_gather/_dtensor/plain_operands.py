@@ -13,7 +13,13 @@ from fused_gather._dtensor import attention, scope, specs
 from fused_gather._dtensor.call import Call
 from fused_gather._torch import compiler, names
 
-_JOINS = torch.ops.aten.cat.default, torch.ops.aten.stack.default
+aten = torch.ops.aten
+# The ops to which these derivative formulas give plain zeros, as for a piece that was not used.
+_GIVEN_ZEROS = {
+    aten.cat.default: ("SplitBackward", "SplitWithSizesBackward", "UnsafeSplit"),
+    aten.stack.default: ("UnbindBackward",),
+    aten.index_put.default: ("IndexPut", "UnsafeIndexPut", "torch::autograd::CopySlices"),
+}
 
 
 def count_as_replicated(call: Call) -> bool:
@@ -22,8 +28,7 @@ def count_as_replicated(call: Call) -> bool:
     node = names.current_autograd_node()
     if node is None:
         return False
-    # Autograd makes plain zeros for the gradients of the pieces that were not used.
-    if call.op in _JOINS and node.name().startswith(("Split", "UnsafeSplit", "Unbind")):
+    if call.op in _GIVEN_ZEROS and node.name().startswith(_GIVEN_ZEROS[call.op]):
         return _has_one(call)
     mesh = scope.mesh_of(node)
     return mesh is not None and _has_one(call) and all(x.device_mesh == mesh for x in call.inputs)

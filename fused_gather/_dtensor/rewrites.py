@@ -13,15 +13,30 @@ from fused_gather._torch import names
 aten = torch.ops.aten
 _ALL_DIMS_IF_NONE = {"sum", "nansum", "mean", "amax", "amin", "var", "std", "linalg_vector_norm"}
 _NORM_BACKWARDS = {"native_layer_norm_backward", "_fused_rms_norm_backward"}
+_MASK_DTYPES = torch.bool, torch.uint8
 PUTS = aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default
 # Torch 2.11 gives a shard a global index in most of these, and reuses a plan for other padding.
 MISPLANNED = {*PUTS, aten.index_add.default, aten.index_add_.default, aten.constant_pad_nd.default}
 
 
+def _masks(call: Call) -> list[torch.Tensor]:
+    return [x for x in call.given["indices"] if x is not None and x.dtype in _MASK_DTYPES]
+
+
 def has_wide_mask(call: Call) -> bool:
     """Torch takes each index for one dim, also a mask of several."""
-    indices = [each for each in call.given["indices"] if each is not None]
-    return any(x.dtype in (torch.bool, torch.uint8) and x.dim() != 1 for x in indices)
+    return any(mask.dim() != 1 for mask in _masks(call))
+
+
+def may_count(op: Any) -> bool:
+    return op.namespace == "aten" and torch.Tag.dynamic_output_shape in op.tags
+
+
+def counts(call: Call) -> bool:
+    """Whether the result's shape depends on values. The planner would give it a second symbol."""
+    if "indices" in call.given and isinstance(call.given["indices"], list | tuple):
+        return bool(_masks(call))
+    return names.are_we_tracing() and call.given.get("output_size") is None
 
 
 def reduces_all_if_none(op: Any) -> bool:

@@ -63,6 +63,7 @@ RULES = [
     _each_call(writes.is_write, scalars.change_a_plain_tensor, scalars.run_on_values),
     _each_call(_any, plain_operands.count_as_replicated, plain_operands.replicate),
     _each_call(loss_parallel.SMOOTHING, loss_parallel.is_smoothing, plain_operands.replicate),
+    _each_call(writes.is_write, copies.is_traced, copies.keep_out_of_graphs),
     _each_call(writes.is_write, copies.exist, copies.write_through),
     _each_call(_is_view, copies.is_view_of_one, copies.view_again),
     _each_call(_VIEWS, views.strides_mislead, views.view_dense_copy),
@@ -98,6 +99,7 @@ RULES = [
     Rule({aten.div.Tensor}, rewrites.divides_by_terms, rewrites.sum_up_divisor),
     Rule({aten.logsumexp.default}, rewrites.keeps_dims, rewrites.keep_dims_afterwards),
     Rule(rewrites.PUTS, rewrites.has_wide_mask, fallback.run_whole),
+    Rule(rewrites.may_count, rewrites.counts, fallback.run_whole),
     Rule(rewrites.MISPLANNED if TORCH_VERSION < (2, 12) else (), always, fallback.run_whole),
     Rule(fallback.serves, plans.takes_minutes, fallback.run_whole),
 

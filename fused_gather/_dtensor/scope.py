@@ -67,6 +67,9 @@ class Scope(TorchFunctionMode):
         kwargs = kwargs or {}
         if not torch.compiler.is_compiling():
             return self._call_eagerly(function, args, kwargs)
+        # Dynamo shows us a checkpoint as one call, and would trace its body with the scope off.
+        if len(args) > 0 and not isinstance(args[0], Tensor) and callable(args[0]):
+            return function(lambda *a, **k: self.run(args[0], *a, **k), *args[1:], **kwargs)
         if self._takes(args, kwargs):
             return self.call(function, args, kwargs)
         return function(*args, **kwargs)
@@ -102,6 +105,8 @@ class Scope(TorchFunctionMode):
         if any([type(x) is type(self) and x.mesh == self.mesh for x in names.function_modes()]):
             return function(*args, **kwargs)
         if torch.compiler.is_compiling():
+            # Within a checkpoint Dynamo takes a graph's first entry to a mode for a side effect.
+            names.allow_side_effects(_enter_and_leave, self)
             with self:
                 return function(*args, **kwargs)
         scope = copy.copy(self)  # a module may be running on several threads
@@ -138,6 +143,11 @@ class Scope(TorchFunctionMode):
 
 
 compiler.never_compile(Scope._call_eagerly)
+
+
+def _enter_and_leave(scope: Scope) -> None:
+    with scope:
+        pass
 
 
 def mesh_of(node: Any) -> DeviceMesh | None:

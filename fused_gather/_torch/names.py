@@ -83,6 +83,10 @@ lookup_backend = find("torch._dynamo:lookup_backend")
 CompileContext = find("torch._guards:CompileContext")
 DimDynamic = find("torch.fx.experimental.symbolic_shapes:DimDynamic")
 current_fx_node = find("torch._dynamo.utils:get_current_node")
+install_guard = find("torch._dynamo.guards:install_guard")
+allow_side_effects = find(
+    "torch._dynamo.utils:_disable_side_effect_safety_checks_for_current_subtracer"
+)
 function_modes = find("torch.overrides:_get_current_function_mode_stack")
 print_op = find("torch:ops.aten._print.default")
 assert_async = find("torch:_assert_async")

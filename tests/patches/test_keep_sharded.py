@@ -1,6 +1,9 @@
 """Default plans under `enable(keep_sharded=True)`."""
 
+import concurrent.futures
 import copy
+import functools
+import inspect
 import re
 import warnings
 
@@ -11,6 +14,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.debug import CommDebugMode
+from torch.distributed.tensor.experimental import implicit_replication
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     ParallelStyle,
@@ -24,8 +28,10 @@ from torch.distributed.tensor.parallel import (
 )
 from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import fused_gather
+from fused_gather._dtensor.scope import Scope
 from tests.support.compiling import one_graph_after
 from tests.support.errors import assert_says, error_of
 from tests.support.models import assert_same_gradients, whole
@@ -104,6 +110,101 @@ def test_an_odd_length_width_and_vocabulary(world, compiled, checkpointed):
 @on_ranks(4, paths=("staged", "cuda"))
 def test_with_fsdp2(world, compiled):
     train(world, world.mesh_2d["tp"], compiled, True, world.mesh_2d["dp"])
+
+
+class Masked(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, mask):
+        ctx.save_for_backward(mask)
+        return x * mask
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.saved_tensors[0], None
+
+
+class PlainParts(nn.Module):
+    """Plain tensors meet the sequence shard in each way that they can."""
+
+    def __init__(self, is_reentrant=None):
+        super().__init__()
+        self.up, self.down, self.norm = nn.Linear(4, 6), nn.Linear(6, 4), nn.LayerNorm(4)
+        self.scale, self.is_reentrant = nn.Parameter(torch.tensor(2.0)), is_reentrant
+
+    def middle(self, h):
+        mask = (torch.arange(h.size(1), device=h.device) % 3)[:, None]
+        total = torch.zeros(h.shape, device=h.device)
+        total += self.norm(h) * self.scale
+        return Masked.apply(h.sin() + total, mask)
+
+    def forward(self, x, factor=1):
+        h = self.down(self.up(x))
+        if self.is_reentrant is None:
+            return self.middle(h) * factor
+        return checkpoint(self.middle, h, use_reentrant=self.is_reentrant) * factor
+
+
+def plain_parts(world, mesh, *arguments):
+    fused_gather.enable(keep_sharded=True)
+    unsharded = PlainParts(*arguments).to(world.device)
+    plan = {"up": ColwiseParallel(), "down": RowwiseParallel(output_layouts=Shard(1))}
+    return parallelize_module(copy.deepcopy(unsharded), mesh, plan), unsharded
+
+
+def on_a_thread(function):
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("is_reentrant", [None, False, True])
+@on_ranks(2, paths=("staged", "cuda"))
+def test_plain_tensors_in_the_forward_pass(world, is_reentrant):
+    model, unsharded = plain_parts(world, world.mesh, is_reentrant)
+    assert inspect.signature(model.forward) == inspect.signature(unsharded.forward)
+    with implicit_replication():
+        fused_gather.enable()
+    compiled = torch.compile(model, backend="aot_eager", dynamic=True, fullgraph=True)
+    optimizers = [torch.optim.SGD(each.parameters(), 0.01) for each in (model, unsharded)]
+    for run, length in [(model, 7), (model, 1), (compiled, 9)]:
+        x = world.data(2, length, 4)
+        losses = [whole(on_a_thread(functools.partial(f, x))).sin().sum() for f in (run, unsharded)]
+        assert_close(*losses)
+        for loss, optimizer in zip(losses, optimizers, strict=True):
+            on_a_thread(loss.backward)
+            optimizer.step()
+        assert type(model.norm.weight.grad) is type(model.scale.grad) is torch.Tensor
+        assert_same_gradients(model, unsharded)
+
+
+@pytest.mark.core
+@on_ranks(2, paths=("staged",))
+def test_a_compiled_checkpoint_around_the_parallelized_module(world):
+    model, unsharded = plain_parts(world, world.mesh)
+    compiled = torch.compile(checkpoint_wrapper(model), backend="aot_eager", fullgraph=True)
+    for run in (compiled, unsharded):
+        whole(run(world.data(2, 7, 4))).sin().sum().backward()
+    assert_same_gradients(model, unsharded)
+
+
+@pytest.mark.core
+@on_ranks(4, paths=("staged",))
+def test_plain_tensors_elsewhere_raise(world):
+    model, _ = plain_parts(world, world.mesh_2d["tp"])
+    head = fully_shard(nn.Linear(4, 6), mesh=world.mesh_2d["dp"])
+    own_batch = world.data(2, 7, 4, seed=world.mesh_2d["dp"].get_local_rank())
+    result = model(own_batch)
+    hooked = world.distribute(own_batch, Shard(1)).requires_grad_()
+    hooked.register_hook(own_batch.mul)
+    for mistake in (
+        lambda: own_batch @ head.weight.T,
+        lambda: result * own_batch,
+        lambda: hooked.sum().backward(),
+        lambda: Scope(world.mesh_2d["tp"]).run(torch.matmul, own_batch, head.weight.T),
+    ):
+        assert_says(
+            error_of(mistake, kind=RuntimeError), "mixed torch.Tensor and DTensor", "convert"
+        )
 
 
 class OwnStyle(ParallelStyle):

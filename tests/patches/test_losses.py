@@ -11,7 +11,6 @@ from torch.testing import assert_close
 
 import fused_gather
 from tests.support.compiling import one_graph_after
-from tests.support.errors import assert_says, error_of
 from tests.support.models import whole
 from tests.support.world import on_ranks, placed
 
@@ -93,14 +92,8 @@ def test_in_place_ops(world):
         placed(world, world.data(3), Partial()).fill_(7).full_tensor(), world.data(3).fill_(7)
     )
     assert world.distribute(world.data(5, 1), Shard(0)).squeeze_(1).shape == (5,)
-    x = world.distribute(world.data(5, 4), Shard(0))
     world.distribute(world.data(2, 10), Replicate()).add_(1)  # torch now has a plan for it
+    x = world.distribute(world.data(5, 4), Shard(0))
     for view in (x.view(2, 10), x.view(2, 1, 10).view(2, 10)):
-        assert_says(error_of(view.add_, 1, kind=RuntimeError), "had to gather", "clone()")
-        assert_close(view.clone().add_(1).full_tensor(), world.data(2, 10) + 1)
-
-
-@on_ranks(2, paths=ONE_PATH)
-def test_item_of_a_maximum(world):
-    fused_gather.enable()
-    assert world.distribute(torch.arange(7, device=world.device), Shard(0)).max().item() == 6
+        view.add_(1)
+    assert_close(x.full_tensor(), world.data(5, 4) + 2)

@@ -12,6 +12,7 @@ from torch.distributed.tensor.experimental._attention import context_parallel_un
 from torch.testing import assert_close
 
 import fused_gather
+from fused_gather._dtensor.scope import Scope
 from tests.patches.test_ordinary_ops import ONE_PATH, check, check_one_graph
 from tests.support.errors import assert_says, error_of
 from tests.support.world import World, on_ranks
@@ -41,11 +42,11 @@ PROGRAMS = {
 @pytest.mark.parametrize("name", PROGRAMS)
 @on_ranks(2, paths=ONE_PATH)
 def test_at_any_length(world, name):
-    fused_gather.enable(keep_sharded=True)
-    weight = world.data(6, 4)
+    fused_gather.enable()
+    weight, scope = world.data(6, 4), Scope(world.mesh)
     weights = [torch.nn.Parameter(world.distribute(weight, p)) for p in (Replicate(), Shard(0))]
     functions = (
-        (lambda x: PROGRAMS[name](x, *weights)),
+        (lambda x: scope.run(PROGRAMS[name], x, *weights)),
         (lambda x: PROGRAMS[name](x, weight, weight)),
     )
     for length in (1, 5, 6):

@@ -88,7 +88,7 @@ def test_torchs_context_parallel_has_no_ring_on_the_cpu(world):
     fused_gather.enable()
     for length in (8, 7):
         x = world.shard(world.data(1, 2, length, 4), 2)
-        with context_parallel(world.mesh):
+        with context_parallel(world.mesh, buffers=[world.data(8)], buffer_seq_dims=[0]):
             message = error_of(F.scaled_dot_product_attention, x, x, x, kind=NotImplementedError)
         assert_says(message, "context_parallel()", "flash_attention", "pass DTensors")
 
@@ -107,7 +107,8 @@ def attend_by_the_gpus_rule():
 
     def run(*inputs):
         result = F.scaled_dot_product_attention(*inputs, is_causal=True, enable_gqa=True)
-        assert not isinstance(result, DTensor) or result.placements == (by_heads,)
+        if isinstance(result, DTensor) and inputs[1].size(1) > 1:  # torch splits no single head
+            assert result.placements == (by_heads,)
         return list(map(whole, (result, *torch.autograd.grad(whole(result).sin().sum(), inputs))))
 
     fused_gather.enable()

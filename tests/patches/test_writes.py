@@ -91,13 +91,13 @@ def test_a_view_that_only_a_graph_gathers(world):
 @on_ranks(2, paths=("staged",))
 def test_views_across_the_border_of_a_graph(world):
     fused_gather.enable()
-    double = torch.compile(lambda x: x.mul_(2), backend="aot_eager")
+    double = torch.compile(lambda x: x.mul_(2), backend="aot_eager", dynamic=False, fullgraph=True)
     x = world.distribute(world.data(7, 4), Shard(0))
     rows = x[2:5]
     double(x)
     assert_close(rows.full_tensor(), world.data(7, 4)[2:5] * 2)
     double(world.distribute(world.data(3, 4), Replicate()))  # a graph that would take the view
-    assert_says(error_of(double, rows, kind=Exception), "gathered view", "clone()")
+    assert_says(error_of(double, rows, kind=Exception), "aten.mul_", "gathered view", "clone()")
 
     @torch.compile(backend="aot_eager", dynamic=True)
     def broken(x):

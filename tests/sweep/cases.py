@@ -17,6 +17,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fused_gather
+from fused_gather._dtensor.scope import Scope
 from tests.support.world import World
 
 # The result of those left out is whatever memory held.
@@ -88,9 +89,11 @@ def sharded(world, arguments, dim, all_alike):
 
 
 def verdict_of(world, op, arguments, dim, all_alike, compiled):
+    scope = Scope(world.mesh)  # as in a model's forward pass
+
     def function(args, kwargs):
         # Torch cannot make again every view of a DTensor that a compiled function returns.
-        return pytree.tree_map_only(torch.Tensor, torch.clone, op.op(*args, **kwargs))
+        return pytree.tree_map_only(torch.Tensor, torch.clone, scope.run(op.op, *args, **kwargs))
 
     def copy(x):
         return x.detach().clone().requires_grad_(x.requires_grad)
@@ -128,7 +131,7 @@ def _start():
 def check(name, compiled, count, is_complex):
     """For each case, what it was, this rank's verdict and why. Raises if the ranks part ways."""
     _start()
-    fused_gather.enable(keep_sharded=True)
+    fused_gather.enable()
     world, op, verdicts = World(dist.get_world_size(), "staged"), OPS[name], []
     store = dist.distributed_c10d._get_default_store()
     for arguments, dim, all_alike in cases_of(op, world.size, count, is_complex):

@@ -16,7 +16,7 @@ namespace fused_gather::direct {
 // What only the interpreter can do. The Python module sets both.
 struct Hooks {
   void (*check_interrupt)() = nullptr;
-  // Has GroupState::release(group) called once the group is gone.
+  // Has GroupState::close_ledgers(group), and then release(group), called once the group is gone.
   void (*watch_group)(const std::string& name, const void* group) = nullptr;
 };
 inline Hooks hooks;

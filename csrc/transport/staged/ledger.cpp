@@ -9,10 +9,11 @@
 namespace fused_gather::staged {
 namespace {
 
-// A counter's low bits count the ranks, and those above hold the sum of their hashes. The rest is
-// room for that sum's carries.
-constexpr int kRankBits = 17;
-constexpr uint64_t kHashMask = (uint64_t{1} << 28) - 1;
+// A counter's low bits count the ranks. Above them lies the sum of their hashes, whose own low bits
+// hash the batch's last turn. The rest is room for that sum's carries.
+constexpr int kRankBits = 15;
+constexpr int kTurnBits = 6;
+constexpr uint64_t kHashMask = (uint64_t{1} << 33) - 1;
 constexpr size_t kMostTexts = 4096;
 
 bool counts_collectives(c10d::Backend* backend) {
@@ -21,10 +22,6 @@ bool counts_collectives(c10d::Backend* backend) {
   } catch (const c10::Error&) {
     return false;
   }
-}
-
-bool has_misfit(int64_t total) {
-  return (total >> kRankBits & kHashMask) != 0;
 }
 
 } // namespace
@@ -36,7 +33,9 @@ Ledger::Ledger(const Group& group, at::DeviceType device, std::string prefix)
       store_(group->getStore()),
       backend_(group.backend(device).get()),
       process_(getpid()),
-      is_on_(!prefix_.empty() && member_.num_ranks >> kRankBits == 0 && counts_collectives(backend_)) {}
+      is_on_(
+          !prefix_.empty() && member_.num_ranks >> kRankBits == 0 && counts_collectives(backend_)) {
+}
 
 std::string Ledger::key(int64_t batch, int rank) const {
   return prefix_ + std::to_string(batch) + (rank < 0 ? "" : "/" + std::to_string(rank));
@@ -75,8 +74,10 @@ Ledger::Batch Ledger::post() {
     balance += note.claim.balance;
   }
   // All digests are odd, so their lowest bit tells nothing.
+  const uint64_t turn = batch.notes.empty() ? 0 : Digest::of(batch.notes.back().turn) >> 1;
+  const uint64_t alike = (shared >> 1 << kTurnBits) + turn % (1 << kTurnBits);
   const uint64_t weight = member_.rank == 0 ? 1 - member_.num_ranks : 1;
-  const uint64_t hash = (weight * (shared >> 1) + balance) & kHashMask;
+  const uint64_t hash = (weight * alike + (balance << kTurnBits)) & kHashMask;
   batch.total = store_->add(key(batch.index), static_cast<int64_t>(hash << kRankBits) + 1);
   return batch;
 }
@@ -107,11 +108,15 @@ std::string Ledger::compare(Batch& batch, bool may_wait, bool has_sent) {
     is_on_ = batch.index - *overdue_ < kFirstCalls;
     return "";
   }
-  if (!has_misfit(batch.total)) {
+  const uint64_t sum = batch.total >> kRankBits & kHashMask;
+  if (sum == 0) {
     return "";
   }
-  publish(batch);
-  std::string error = find_misfit(batch, has_sent);
+  std::string error;
+  if (sum % (1 << kTurnBits) == 0) {
+    publish(batch);
+    error = find_misfit(batch, has_sent);
+  }
   // Otherwise the ranks have noted different calls, and would go on to.
   is_on_ = !error.empty();
   return error;
@@ -142,7 +147,8 @@ std::string Ledger::find_misfit(const Batch& batch, bool has_sent) {
       reports[rank] = {to_text(call), to_text(remedy)};
     }
     if (!claims_fit(member_.num_ranks, [&](int rank) { return claims[rank]; })) {
-      return describe_mismatch(group_name_, reports, has_sent ? std::optional(number) : std::nullopt);
+      return describe_mismatch(
+          group_name_, reports, has_sent ? std::optional(number) : std::nullopt);
     }
     ++number;
   }

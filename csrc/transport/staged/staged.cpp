@@ -5,9 +5,12 @@
 #include "plan/staging.h"
 #include "row_copy/reduce.h"
 #include "row_copy/row_copy.h"
+#include "transport/direct/connection.h"
+#include "transport/group_state.h"
 #include "transport/settings.h"
 #include "transport/staged/buffers.h"
 #include "transport/staged/finish.h"
+#include "transport/staged/ledger.h"
 #include "transport/staged/uneven.h"
 
 namespace fused_gather::staged {
@@ -150,6 +153,20 @@ at::Tensor execute(
       std::move(works), async);
 }
 
+Ledger& ledger_of(const Group& group, at::DeviceType device) {
+  GroupState& state = group.state();
+  const size_t index = device != at::kCPU;
+  state.ledger_opened[index].run([&] {
+    const std::string& prefix = state.key_prefix;
+    state.ledgers[index] = std::make_shared<Ledger>(
+        group, device, prefix.empty() ? "" : c10::str(prefix, "calls/", index, "/"));
+    if (!prefix.empty() && direct::hooks.watch_group) {
+      direct::hooks.watch_group(group.name, group.operator->());
+    }
+  });
+  return *state.ledgers[index];
+}
+
 class Staged final : public Transport {
  public:
   explicit Staged(const Group& group) : group_(group) {}
@@ -175,7 +192,9 @@ class Staged final : public Transport {
     compare_check_setting(group_, device.type());
     // The fake backend moves no data, so it would only ever report a mismatch.
     if (!check_setting() || group_.is_fake(device.type())) {
-      return execute(group_, call.input, call.plan(group_.member), async);
+      const typename T::Plan plan = call.plan(group_.member);
+      ledger_of(group_, device.type()).note(call, call.claim(plan, group_.member));
+      return execute(group_, call.input, plan, async);
     }
     // One small exchange, and a second one if that shows a mismatch.
     const Proposal proposal(call, group_.member);

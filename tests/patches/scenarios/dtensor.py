@@ -108,6 +108,16 @@ def uneven_loss(world):
 
 def handled_ops(world):
     assert world.distribute(world.data(3, 1), Shard(1)).argmax(1).shape == (3,)
+    with implicit_replication():
+        _one_graph(world, lambda x: torch.ones(x.shape) * x, Shard(1))
+
+
+@real_ranks(2)
+def stale_view(world):
+    x = world.distribute(torch.ones(7, 4), Shard(0))
+    view = x.view(-1)
+    x.mul_(2)
+    assert_close(view.full_tensor(), torch.full([28], 2.0))
 
 
 def stale_length(world):
@@ -218,15 +228,6 @@ def default_plan(world):
         nn.Linear(4, 4), world.mesh, ColwiseParallel(output_layouts=Shard(0))
     )
     assert linear(world.data(7, 4)).shape == (7, 4)
-
-
-def plain_mask_first(world):
-    with implicit_replication():
-        _one_graph(world, lambda x: torch.ones(x.shape) * x, Shard(1))
-
-
-def plain_mask(world):
-    assert (world.distribute(world.data(7), Shard(0)) * torch.arange(7)).shape == (7,)
 
 
 @real_ranks(2)

@@ -1,0 +1,98 @@
+"""Ranks that disagree on the staged transport, with no option set."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard
+
+import fused_gather
+from fused_gather import all_to_all_ragged, gather_unpad, reduce_scatter_unpad
+from tests.support.errors import assert_says, common_error
+from tests.support.programs import ROOT
+from tests.support.world import assert_same_bytes, on_ranks
+
+pytestmark = pytest.mark.core
+STAGED = ("staged", "cuda")
+
+
+def agree(world, group, count):
+    for length in range(count):
+        full = world.data(5 + length % 7)
+        assert_same_bytes(gather_unpad(world.shard(full, 0), 0, len(full), group), full)
+
+
+def other_dtype(world, group):
+    dtype = torch.bfloat16 if world.rank == world.size - 1 else torch.float16
+    return gather_unpad(world.data(4, dtype=dtype), 0, 4 * world.size, group)
+
+
+@on_ranks(2, paths=STAGED)
+def test_the_first_calls_raise_before_they_send(world):
+    fused_gather.enable()
+    group, rank = dist.new_group(), world.rank
+    guessed = DTensor.from_local(
+        world.data(4 - rank), DeviceMesh.from_group(group, world.device), [Shard(0)]
+    )
+    assert_says(common_error(guessed.full_tensor), "to size 8", "to size 6", "keep_sharded=True")
+    message = common_error(gather_unpad, world.data(4 - rank), 0, 8 - rank, group)
+    assert_says(message, "rank 0: gather", "to size 8", "rank 1: gather", "to size 7")
+    assert_says(common_error(reduce_scatter_unpad, world.data(8 - rank), 0, group), "[8]", "[7]")
+    message = common_error(all_to_all_ragged, world.data(2), 0, 0, [1, 1], [1 + rank, 1], group)
+    assert_says(message, "recv_sizes")
+    agree(world, group, 11)
+    assert_says(common_error(other_dtype, world, group), "float16", "bfloat16", "No data was")
+    agree(world, group, 300)
+    dist.destroy_process_group(group)
+
+
+@pytest.mark.parametrize("before", [16, 143, 400])
+@on_ranks(3, paths=STAGED)
+def test_a_later_call_is_found_within_256(world, before):
+    group = dist.new_group()
+    agree(world, group, before)
+    other_dtype(world, group)
+    message = common_error(agree, world, group, 255)
+    assert_says(message, f"call number {before + 1}:", "ranks 0-1", "rank 2", "bfloat16", "wrong")
+    dist.destroy_process_group(group)
+
+
+@on_ranks(2, paths=("staged",))
+def test_a_peer_whose_graph_holds_torchs_collective(world):
+    """It notes no call, so later ones have other numbers on each rank."""
+    group = dist.new_group()
+    agree(world, group, 20)
+    compiled = torch.compile(gather_unpad, backend="aot_eager", fullgraph=True)
+    (compiled if world.rank else gather_unpad)(world.data(4), 0, 8, group)
+    agree(world, group, 400)
+    dist.destroy_process_group(group)
+
+
+PROGRAM = """
+import os, sys, torch, torch.distributed as dist, fused_gather
+store, ending, is_wrong = sys.argv[1:]
+peer = os.fork()
+rank = int(peer == 0)
+dist.init_process_group("gloo", store, rank=rank, world_size=2)
+for call in range(30):
+    size = 8 - (rank and call == 25 and is_wrong == "True")
+    fused_gather.gather_unpad(torch.ones(size - 4 if rank else 4), 0, size)
+if ending == "destroy":
+    dist.destroy_process_group()
+"""
+
+
+@pytest.mark.parametrize(
+    ("ending", "is_wrong"), [("destroy", True), ("exit", True), ("exit", False)]
+)
+def test_the_last_calls_are_compared_at_the_groups_end(tmp_path, monkeypatch, ending, is_wrong):
+    monkeypatch.setenv("FUSED_GATHER_TRANSPORT", "staged")
+    command = [sys.executable, "-c", PROGRAM, f"file://{tmp_path}/store", ending, str(is_wrong)]
+    job = subprocess.run(command, capture_output=True, text=True, timeout=120, cwd=ROOT)
+    assert job.returncode == is_wrong, job.stderr
+    pattern = r"call number 26:\n  rank 0: .* to size 8\n  rank 1: .* to size 7"
+    assert bool(re.search(pattern, job.stderr)) == is_wrong, job.stderr
