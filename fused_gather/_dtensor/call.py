@@ -93,7 +93,7 @@ class Call:
         return specs.dtensors_in([self.given.get(name) for name in dict.fromkeys(changed)])
 
     @property
-    def moves(self) -> list[tuple[Tensor, Any]]:
+    def moves(self) -> list[tuple[Any, Any]]:
         """Each positional tensor, and the spec that torch's plan would run the op on."""
         tensors = [x for x in names.pytree.tree_leaves(self.args) if isinstance(x, Tensor)]
         schema = self.plan.redistribute_schema if self.plan.needs_redistribute else None

@@ -39,16 +39,18 @@ def fill_partial_sum(call: Call) -> Any:
 
 
 def moves_target(call: Call) -> bool:
-    """Torch's plan would write to a redistributed copy, or give the target other placements."""
+    """Torch's plan would write to a redistributed copy, or change the target's spec."""
     if call.plan is None:
         return False
     written = {id(each) for each in call.written}
     pairs = [(x, spec) for x, spec in call.moves if id(x) in written]
     results = specs.dtensors_in([call.given[x] for x in names.returned_arguments(call.op)])
-    planned = zip(results, specs.specs_in(call.plan.output_spec), strict=False)
-    # An empty `out` is there to be resized.
-    pairs += [(x, spec) for x, spec in planned if not names.statically_known_true(x.numel() == 0)]
-    return any(x.placements != spec.placements for x, spec in pairs)  # type: ignore[attr-defined]
+    for x, spec in zip(results, specs.specs_in(call.plan.output_spec), strict=False):
+        if not names.statically_known_true(x.numel() == 0):  # which is there to be resized
+            if x.shape != spec.shape:
+                return True
+            pairs.append((x, spec))
+    return any(x.placements != spec.placements for x, spec in pairs)
 
 
 def changes_shape(call: Call) -> bool:

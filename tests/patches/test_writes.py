@@ -99,17 +99,13 @@ def test_views_across_the_border_of_a_graph(world):
     double(world.distribute(world.data(3, 4), Replicate()))  # a graph that would take the view
     assert_says(error_of(double, rows, kind=Exception), "aten.mul_", "gathered view", "clone()")
 
-    @torch.compile(backend="aot_eager", dynamic=True)
-    def broken(x):
-        h = x * 1
-        flat = h.view(-1, 4)
-        torch._dynamo.graph_break()
-        h += 1
-        return flat * 2
-
-    with torch.no_grad():
-        actual = broken(world.distribute(world.data(3, 10, 4), Shard(1)))
-    assert_close(actual.full_tensor(), (world.data(3, 10, 4).view(-1, 4) + 1) * 2)
+    flatten = torch.compile(lambda x: x.view(-1, 4), backend="aot_eager", dynamic=True)
+    flat = flatten(x := world.distribute(world.data(3, 10, 4), Shard(1)))
+    x += 1
+    assert_close(flat.full_tensor(), world.data(3, 10, 4).view(-1, 4) + 1)
+    out = world.distribute(world.data(2, 4), Shard(0))
+    message = error_of(torch.neg, x, out=out, kind=NotImplementedError)
+    assert_says(message, "aten.neg.out", "pass one of the shape [3, 10, 4]")
 
 
 def into_a_slice(x, rows, mask, index):

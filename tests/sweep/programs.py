@@ -37,7 +37,7 @@ WRITES = [
     ),
     *("a.__setitem__(slice(1, 3), 5)", "a.__setitem__(-1, b.mean())", "a.__setitem__(at, 2)"),
     *("a.index_add_({d}, at, a.index_select({d}, at).sin())", "a.index_fill_({d}, at, 4)"),
-    *("torch.add(b.detach() * 1, 1, out=a.detach())", "torch._foreach_add_([a, b], 1.5)"),
+    *("torch.add(b.detach().expand_as(a) * 1, 1, out=a.detach())", "torch._foreach_add_([a, b], 1.5)"),
     *("a.__setitem__(a.detach() > 0.3, b.sum())", "a.cumsum_({d})"),
 ]
 OTHERS = [
@@ -94,6 +94,8 @@ def make(choose, inputs, has_grad):
         line = ("" if kind is WRITES else f"v{len(values)} = ") + text.format(d=d, e=e)
         # Autograd does not see a write through detach(), so no gradient is defined after one.
         if has_grad and ("out=" in line or line.endswith(".detach()")):
+            continue
+        if "detach() > 0.3" in line and values[a].dim() == 0:  # torch makes a plain index of it
             continue
         # Which of equal values wins, and what a write to two aliases does first, is not defined.
         if (
