@@ -55,11 +55,11 @@ def launch(main: Callable[[], None], num_ranks: int, device: str) -> None:
             spawn(_rank_main, (num_ranks, store, device, main), num_ranks)
 
 
-def join_fake_group(num_ranks: int) -> None:
-    """This process is rank 0, and its collectives return at once."""
+def join_fake_group(num_ranks: int, rank: int = 0) -> None:
+    """This process is that rank, and its collectives return at once."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=num_ranks)
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=num_ranks)
 
 
 def describe_ranks(device: str) -> str:

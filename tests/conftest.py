@@ -34,7 +34,7 @@ def pytest_pyfunc_call(pyfuncitem):
         return None
     kwargs = {name: pyfuncitem.funcargs[name] for name in parameters}
     world = kwargs["world"]
-    key = world.size, world.device
+    key = world.size, "stand-in" if world.path == "stand-in" else world.device
     if key not in _running:
         _running[key] = Ranks(*key)
     try:

@@ -10,7 +10,7 @@ from fused_gather._batch import descriptions, gradients, order, padding, structu
 from fused_gather._batch.descriptions import Leaf
 from fused_gather._batch.joining import Joined, common_structure, join
 from fused_gather._batch.leaves import in_dual_level
-from fused_gather._batch.moving import move
+from fused_gather._batch.moving import device_of, move
 from fused_gather._batch.peers import Peers
 from fused_gather._batch.unpacking import unpack
 from fused_gather._groups import Group
@@ -66,6 +66,7 @@ def _gather_batch(batch: Any, peers: Peers, pad_value: Any, interleave: bool) ->
 
     shared_pad = own.pad_values.get(())
     results = move(leaves, joined, peers, 0 if shared_pad is None else shared_pad)
+    device = device_of(joined, peers)
     tangents = _gather_tangents(leaves, joined, peers, pads)
     if not peers.receives(peers.rank):
         return None
@@ -75,9 +76,7 @@ def _gather_batch(batch: Any, peers: Peers, pad_value: Any, interleave: bool) ->
         if each.is_padded and shared_pad is None and (pad := pads[index]) is not None:
             padding.fill(result, each, pad)
         if each.requires_grad:
-            result = gradients.attach(result, leaves[index].primal, each, peers)
-        if each.home != "cuda" and result.is_cuda:
-            result = result.cpu()
+            result = gradients.attach(result, leaves[index].primal, each, peers, device)
         if each.has_tangent and in_dual_level():
             result = forward_ad.make_dual(result, tangents[index])
         values[index] = _in_its_kind(result, each, leaves[index], peers.rank, interleave)

@@ -15,7 +15,12 @@ from fused_gather._batch.peers import Peers
 from fused_gather._ops import anchors, ops
 
 
-def attach(result: Tensor, leaf: Any, joined: Joined, peers: Peers) -> Tensor:
+def attach(result: Tensor, leaf: Any, joined: Joined, peers: Peers, device: torch.device) -> Tensor:
+    """The gradient travels on `device`. Autograd runs all nodes of one device on one thread, so the
+    ranks' reduce-scatters keep their order."""
+    if result.device.type != device.type:
+        stand_for_result = torch.empty((), dtype=result.dtype, device=device).expand(result.shape)
+        return _OnHost.apply(attach(stand_for_result, leaf, joined, peers, device), [result])
     anchor = None
     if not (joined.all_require_grad and all(shape[0] for shape in joined.shapes)):
         _patches.apply_for_anchors()
@@ -24,6 +29,17 @@ def attach(result: Tensor, leaf: Any, joined: Joined, peers: Peers) -> Tensor:
         leaf = None
     # In a list, so that autograd does not take the result for an input.
     return _Gathered.apply(leaf, anchor, ([result], joined, peers))
+
+
+class _OnHost(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, on_gpu: Tensor, results: list[Tensor]) -> Tensor:
+        ctx.device = on_gpu.device
+        return results.pop()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad.to(ctx.device), None
 
 
 class _Gathered(torch.autograd.Function):

@@ -12,33 +12,71 @@ from fused_gather._native import native
 
 # From about here, packing and unpacking a leaf cost more than one more collective.
 _LARGE_BYTES = 2 << 20
+_HOST = -1  # in place of a leaf's index
+
+
+def device_of(joined: dict[int, Joined], peers: Peers) -> torch.device:
+    """Where the leaves travel."""
+    on_gpu = peers.needs_gpu or any(each.home == "cuda" for each in joined.values())
+    return peers.gpu if on_gpu else CPU
 
 
 def move(
     leaves: list[Leaf], joined: dict[int, Joined], peers: Peers, pad_value: float
 ) -> dict[int, Tensor]:
-    """The joined leaves, on the device that they travelled on."""
-    on_gpu = peers.needs_gpu or any(each.home == "cuda" for each in joined.values())
-    device = peers.gpu if on_gpu else CPU
-    nbytes = {
-        index: [math.prod(shape) * each.dtype.itemsize for shape in each.shapes]
-        for index, each in joined.items()
-    }
-    results = {}
-    if large := [i for i in joined if sum(nbytes[i]) >= _LARGE_BYTES and not joined[i].is_padded]:
-        index = max(large, key=lambda i: sum(nbytes[i]))
-        results[index] = _move_alone(leaves[index].data, joined[index], peers, device)
-        del nbytes[index]
-    if not nbytes:
-        return results
+    """The joined leaves, each on the kind of device that it came from."""
+    device, data = device_of(joined, peers), {index: leaves[index].data for index in joined}
+    of_host = {index: each for index, each in joined.items() if each.home != "cuda"}
+    if device == CPU or not of_host:
+        return _move(data, joined, peers, pad_value, device)
 
-    sent = [leaves[index].data for index, sizes in nbytes.items() if sizes[peers.rank]]
-    sizes = [sum(of_rank) for of_rank in zip(*nbytes.values(), strict=True)]
-    messages = peers.deliver(native.pack_leaves(sent, device), sizes)
+    # Each copy to or from a GPU waits for it. So the host's leaves travel as one leaf of bytes.
+    data[_HOST], sizes = _pack(data, of_host, peers, CPU)
+    as_one = Joined(
+        torch.uint8, [sum(sizes)], [[size] for size in sizes], False, "cpu", *[False] * 3
+    )
+    of_gpu = {index: each for index, each in joined.items() if index not in of_host}
+    results = _move(data, of_gpu | {_HOST: as_one}, peers, pad_value, device)
     if peers.receives(peers.rank):
-        plans = [(joined[i].dtype, joined[i].shape, joined[i].shapes) for i in nbytes]
-        results.update(zip(nbytes, native.unpack_leaves(messages, plans, pad_value), strict=True))
+        results |= _unpack(results.pop(_HOST).cpu(), of_host, pad_value)
     return results
+
+
+def _move(
+    data: dict[int, Tensor],
+    joined: dict[int, Joined],
+    peers: Peers,
+    pad_value: float,
+    device: torch.device,
+) -> dict[int, Tensor]:
+    results, joined = {}, dict(joined)
+    totals = {index: sum(_nbytes(each)) for index, each in joined.items() if not each.is_padded}
+    if totals and totals[index := max(totals, key=totals.__getitem__)] >= _LARGE_BYTES:
+        results[index] = _move_alone(data[index], joined.pop(index), peers, device)
+    if joined:
+        messages = peers.deliver(*_pack(data, joined, peers, device))
+        if peers.receives(peers.rank):
+            results |= _unpack(messages, joined, pad_value)
+    return results
+
+
+def _nbytes(joined: Joined) -> list[int]:
+    return [math.prod(shape) * joined.dtype.itemsize for shape in joined.shapes]
+
+
+def _pack(
+    data: dict[int, Tensor], joined: dict[int, Joined], peers: Peers, device: torch.device
+) -> tuple[Tensor, list[int]]:
+    """This rank's message, and the size of each rank's."""
+    nbytes = {index: _nbytes(each) for index, each in joined.items()}
+    sent = [data[index] for index, sizes in nbytes.items() if sizes[peers.rank]]
+    sizes = [sum(of_rank) for of_rank in zip(*nbytes.values(), strict=True)]
+    return native.pack_leaves(sent, device), sizes
+
+
+def _unpack(messages: Tensor, joined: dict[int, Joined], pad_value: float) -> dict[int, Tensor]:
+    plans = [(each.dtype, each.shape, each.shapes) for each in joined.values()]
+    return dict(zip(joined, native.unpack_leaves(messages, plans, pad_value), strict=True))
 
 
 def _move_alone(data: Tensor, joined: Joined, peers: Peers, device: torch.device) -> Tensor:

@@ -19,7 +19,8 @@ def _in_turn(counts: list[int]) -> np.ndarray:
 
 
 def interleave_rows(rows: Tensor, counts: list[int]) -> Tensor:
-    return rows.index_select(0, torch.from_numpy(_in_turn(counts)).to(rows.device))
+    indices = torch.from_numpy(_in_turn(counts)).to(rows.device, non_blocking=True)
+    return rows.index_select(0, indices)
 
 
 def join_lists(lists: list[list[Any]], interleave: bool) -> list[Any]:

@@ -53,11 +53,12 @@ def gather_samples(
         if not peers.receives(peers.rank):
             return None
         parts = messages.split([size for both in sizes for size in both])
+        hosts = torch.cat(parts[::2]).cpu().split(host_sizes) if messages.is_cuda else parts[::2]
         lists: list[Any] = []
         try:
-            for rank, (host, gpu) in enumerate(zip(parts[::2], parts[1::2], strict=True)):
+            for rank, (host, gpu) in enumerate(zip(hosts, parts[1::2], strict=True)):
                 is_at_hand = rank == peers.rank and packer.is_immutable
-                lists.append(samples if is_at_hand else unpack(host.cpu(), gpu, packer.known))
+                lists.append(samples if is_at_hand else unpack(host, gpu, packer.known))
         except naming.NotFound as missing:
             raise TypeError(
                 f"a peer's samples hold a {missing}, which this rank has not loaded; import its "

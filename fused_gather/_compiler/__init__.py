@@ -26,7 +26,7 @@ def register(apply_patches: Callable[[], None]) -> None:
 
 def _prepare(call: Call) -> None:
     """A fake is the first that a compiler sees of an op, before its caches and its lowerings."""
-    if call.row.op is ops._pad_shard.default:
+    if call.row.op in (ops._pad_shard.default, ops._pack_shards.default):
         slot_fusion.register()
     if compiler.is_exporting() and isinstance(call.input, names.FakeTensor):
         exports.ours.add(call.input.fake_mode)

@@ -1,6 +1,7 @@
 """Adds local nodes to a graph. It moves no node, so collectives keep their order."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +12,8 @@ from torch import Tensor, fx
 from fused_gather._compiler.rows import aten, value
 from fused_gather._torch import names
 
-_OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
+# What computes each kind of term in the formula of a size.
+FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Add": operator.add,
     "Mul": operator.mul,
     "Pow": operator.pow,
@@ -21,8 +23,15 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "PythonMod": operator.mod,
     "Min": torch.sym_min,
     "Max": torch.sym_max,
+    "IntTrueDiv": operator.truediv,
+    "CeilToInt": math.ceil,
+    "FloorToInt": math.floor,
 }
 _NOT_INHERITED = "tensor_meta", "original_aten", "unbacked_bindings", "eager_input_vals"
+
+
+def _fake_mode(node: fx.Node) -> Any:
+    return names.pytree.tree_leaves(value(node))[0].fake_mode
 
 
 class Builder:
@@ -50,7 +59,7 @@ class Builder:
         """The node goes before `beside`, or else after `after`, into the same pass and checkpoint
         region as `beside`. Its arguments may hold symbolic lengths."""
         args = fx.node.map_aggregate(args, self.size)
-        with value(beside).fake_mode, names.enable_python_dispatcher():
+        with _fake_mode(beside), names.enable_python_dispatcher():
             result = target(*fx.node.map_arg(args, value), **kwargs)
         if after is not None and after.op == "placeholder":
             after = self._body
@@ -70,6 +79,23 @@ class Builder:
             source = self.call(beside, target, source, *args, after=source, **keywords)
         return source
 
+    def refresh(self, *nodes: Any) -> None:
+        """After their inputs have changed shape."""
+        with _fake_mode(nodes[0]), names.enable_python_dispatcher():
+            for node in nodes:
+                node.meta["val"] = node.target(*fx.node.map_arg(node.args, value), **node.kwargs)
+                node.meta.pop("tensor_meta", None)
+                node.meta.pop("eager_input_vals", None)
+
+    def replace_size(self, node: fx.Node) -> None:
+        """By its formula in the graph's inputs."""
+        new = self.size(value(node))
+        for user in list(node.users):
+            user.args, user.kwargs = fx.node.map_arg(
+                (user.args, user.kwargs), lambda each: new if each is node else each
+            )
+        self.graph.erase_node(node)
+
     def replace(self, old: fx.Node, new: fx.Node) -> None:
         old.replace_all_uses_with(new)
         self.prune(old)
@@ -81,13 +107,7 @@ class Builder:
         sizes = [user for user in node.users if user.target is aten.sym_size.int]
         if len(sizes) == len(node.users) and self.knows(*map(value, sizes)):
             for size in sizes:
-                new = self.size(value(size))
-                for user in list(size.users):
-                    user.args, user.kwargs = fx.node.map_arg(
-                        (user.args, user.kwargs),
-                        lambda each: new if each is size else each,  # noqa: B023
-                    )
-                self.graph.erase_node(size)
+                self.replace_size(size)
             inputs = node.all_input_nodes
             self.graph.erase_node(node)
             for each in inputs:
@@ -102,8 +122,9 @@ class Builder:
         if expr in self._dims and expr not in self._sizes:
             self._sizes[expr] = self._add_size(aten.sym_size.int, *self._dims[expr])
         elif expr not in self._sizes:
-            add = functools.partial(self._add_size, _OPERATORS[type(expr).__name__])
-            self._sizes[expr] = functools.reduce(add, map(self._formula, expr.args))
+            add = functools.partial(self._add_size, FUNCTIONS[type(expr).__name__])
+            first, *others = map(self._formula, expr.args)
+            self._sizes[expr] = functools.reduce(add, others, first) if others else add(first)
         return self._sizes[expr]
 
     def _add_size(self, target: Any, *args: Any) -> fx.Node:

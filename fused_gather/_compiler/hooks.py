@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import fx
 
-from fused_gather._compiler import cache_key, narrow_copies, passes, pipelines
+from fused_gather._compiler import attention_plans, cache_key, narrow_copies, passes, pipelines
 from fused_gather._torch import names
 
 
@@ -32,7 +32,8 @@ class _Rewrites(Chained):
     def __call__(self, graph: fx.Graph) -> None:
         for each in self._theirs():
             each(graph)
-        pipelines.expose_matmuls(graph)
+        attention_plans.pad_lengths(graph)
+        pipelines.overlap_matmuls(graph)
         narrow_copies.move_copies_to_narrow_sides(graph)
 
     def uuid(self) -> Any:

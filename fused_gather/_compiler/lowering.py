@@ -88,15 +88,15 @@ def _gather(call: Call) -> Tensor:
     shard, dim, n = call.input, call.dim % call.input.dim(), _groups.size_of(call.group_name)
     shape = shape_with(shard.shape, dim, call.size)
     staging = native.Staging(shape, dim, shard.dtype.itemsize, n)
-    may_pipeline = pipelines.are_on(call.group_name) and dim < shard.dim() - 1
+    may_pipeline = pipelines.are_on(shard.device)
     # Exactly stock torch's graph, which its passes know.
     is_even = staging.is_unpadded and names.statically_known_true(shard.size(dim) * n == call.size)
     if is_even and not may_pipeline:
         return names.view_chunk_cat(_run_torchs(call, shard.contiguous()), n, dim)
 
     slot = ops._pad_shard.default(shard, dim, call.size, staging.slot_numel, call.group_name)
-    # Async TP would take a flat gather for one along the last dim, and guard on its length.
-    slots = _run_torchs(call, slot[None] if pipelines.are_on(call.group_name) else slot)
+    # Torch's own pass would take a flat gather for one along the last dim, and guard on its length.
+    slots = _run_torchs(call, slot[None] if may_pipeline else slot)
     if staging.gathers_in_place and not may_pipeline:
         return _prefix(slots.flatten(), shape)
     return ops._unpack.default(slots, shape, dim, n)
@@ -105,7 +105,7 @@ def _gather(call: Call) -> Tensor:
 def _reduce_scatter(call: Call) -> Tensor:
     tensor, dim, n = call.input, call.dim % call.input.dim(), _groups.size_of(call.group_name)
     staging = native.Staging(list(tensor.shape), dim, tensor.dtype.itemsize, n)
-    may_pipeline = pipelines.are_on(call.group_name) and dim < tensor.dim() - 1
+    may_pipeline = pipelines.are_on(tensor.device)
     is_even = names.statically_known_true(call.rows * n == tensor.size(dim))
     is_staging = dim == 0 and names.statically_known_true(staging.slot_numel * n == tensor.numel())
     if is_even and (staging.is_unpadded or is_staging) and not may_pipeline:

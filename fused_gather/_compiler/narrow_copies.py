@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, fx
 
 from fused_gather import _groups
-from fused_gather._compiler import rows
+from fused_gather._compiler import pipelines, rows
 from fused_gather._compiler.builder import Builder
 from fused_gather._compiler.orders import SlotOrder
 from fused_gather._compiler.rows import aten, value, width
@@ -38,6 +38,7 @@ def move_copies_to_narrow_sides(graph: fx.Graph) -> None:
             dim == len(shape) - 1
             or not all(map(names.has_hint, shape))
             or not builder.knows(*shape)
+            or pipelines.are_on(value(full).device)
         ):
             return None
         return SlotOrder(builder, list(shape[:-1]), dim, num_ranks, packed)
@@ -90,6 +91,13 @@ def _move_pack(order: SlotOrder, pack: fx.Node, given: dict[str, Any]) -> None:
     if not builder.knows(own_rows) or (matmuls := _matmuls_behind(full)) is None:
         return
     operands = list(map(rows.left_operand, matmuls))
+    is_matrix = names.statically_known_true(math.prod(order.lengths) == order.lengths[order.dim])
+    if is_matrix and _has_aligned_rows(full):
+        # No copy at all: given the product itself, slot_fusion.py has it written in place.
+        if value(product := rows.beneath_views(full)).dim() == 2:
+            pack.args = product, 0, *pack.args[2:]
+            builder.prune(full)
+        return
     if not _pays(order, full, operands, operands):
         return
 

@@ -132,7 +132,7 @@ class RowsFirst(Order):
     def _product(self, matmul: fx.Node, operand: fx.Node) -> fx.Node:
         if matmul.target is aten.mm.default:
             return super()._product(matmul, operand)
-        # Torch's pipelines take no bias.
+        # A pipeline takes no bias.
         bias, rows_of_whole, weight = matmul.args
         plain = self.builder.call(matmul, aten.mm.default, rows_of_whole, weight)
         product = super()._product(plain, operand)

@@ -1,15 +1,19 @@
-"""Shows torch's async tensor parallel the patterns that it fuses, at any length.
+"""Async TP: replaces a collective and the matmuls beside it by the op that overlaps them.
 
-Its pipelines want a matmul right after a gather or right before a reduce-scatter, on equal shards.
-With the split dim first, all padding lies at the tail, and the matmul can simply run over it.
+With the split dim first, all padding lies at the tail, and a matmul can simply run over it. These
+rows are not in a plain call's order, so all ranks must replace the same calls. This pass therefore
+reads only the graph's structure, and runs before any pass that chooses by a length or a timing.
 
-A pipeline does not talk to a plain collective, and these rows are not in a plain call's order. So
-this pass reads only the graph's structure, which is the same on all ranks, and never a length.
+Torch's own pass never finds one of our collectives, which it would fuse by such choices: where this
+one leaves a collective, it also leaves the copy between it and any matmul.
 """
 
+import functools
+import operator
 from typing import Any
 
-from torch import fx
+import torch
+from torch import Tensor, fx
 
 from fused_gather import _groups
 from fused_gather._chunk import chunk_rows, shape_with
@@ -19,36 +23,40 @@ from fused_gather._compiler.orders import DENSE, RowsFirst
 from fused_gather._compiler.rows import aten, value, width
 from fused_gather._native import native
 from fused_gather._ops import ops
-from fused_gather._torch import compiler, names
+from fused_gather._torch import compiler, names, symmetric_memory
+
+# The ops take [outer, rows, inner, width].
+_AS_4D = (aten.unsqueeze.default, 0), (aten.unsqueeze.default, 2)
 
 
-def are_on(group_name: str) -> bool:
+def are_on(device: torch.device) -> bool:
     return (
         names.inductor_config._micro_pipeline_tp
         and (not compiler.is_exporting() or compiler.is_packaging())
-        and names.symmetric_memory().is_symm_mem_enabled_for_group(group_name)
+        and symmetric_memory.exists_on(device)
     )
 
 
-def expose_matmuls(graph: fx.Graph) -> None:
+def overlap_matmuls(graph: fx.Graph) -> None:
     if not names.inductor_config._micro_pipeline_tp or not graph.find_nodes(op="placeholder"):
         return
     builder, packed = Builder(graph), {}  # type: ignore[var-annotated]
 
     def order_of(full: fx.Node, given: dict[str, Any]) -> RowsFirst | None:
         shape, name = value(full).shape, given["group_name"]
-        if given["dim"] == len(shape) - 1 or not (builder.knows(*shape) and are_on(name)):
+        if given["dim"] == len(shape) - 1 or not builder.knows(*shape):
             return None
-        return RowsFirst(builder, list(shape[:-1]), given["dim"], _groups.size_of(name), packed)
+        order = RowsFirst(builder, list(shape[:-1]), given["dim"], _groups.size_of(name), packed)
+        return order if are_on(value(full).device) else None
 
     for pack in graph.find_nodes(op="call_function", target=ops._pack_shards.default):
         given = rows.arguments_of(pack)
         if order := order_of(given["tensor"], given):
-            _expose_producer(order, pack, given)
+            _fuse_producer(order, pack, given)
     for pad in graph.find_nodes(op="call_function", target=ops._pad_shard.default):
         steps = _steps_after(pad, ops._unpack.default)
         if steps and (order := order_of(steps[-1], rows.arguments_of(pad))):
-            _expose_consumers(order, pad, *steps[-3:])
+            _mark_consumers(order, pad, *steps[-3:])
 
 
 def _steps_after(node: fx.Node, last: Any) -> list[fx.Node]:
@@ -61,26 +69,16 @@ def _steps_after(node: fx.Node, last: Any) -> list[fx.Node]:
     return []
 
 
-def _resend(order: RowsFirst, start: fx.Node, wait: fx.Node, matrix: fx.Node) -> None:
-    """Lets the collective send this matrix instead."""
-    before = start.all_input_nodes[0]
-    start.update_arg(0, matrix)
-    with value(start).fake_mode:
-        for node in (start, wait):
-            node.meta["val"] = node.target(*fx.node.map_arg(node.args, value))  # type: ignore[operator]
-            node.meta.pop("tensor_meta", None)
-            node.meta.pop("eager_input_vals", None)
-    order.builder.prune(before)
-
-
-def _expose_consumers(
+def _mark_consumers(
     order: RowsFirst, pad: fx.Node, start: fx.Node, wait: fx.Node, unpack: fx.Node
 ) -> None:
     builder, columns, uses = order.builder, width(unpack), list(rows.uses(unpack))
     users = [user for user, *_ in uses]
     uses = [use for use in uses if users.count(use[0]) == 1]
     products = [use for use in uses if rows.is_product(*use)]
-    if not any(rows.beneath_views(read) is unpack for _, read, _ in products):
+    direct = [user for user, read, _ in products if rows.beneath_views(read) is unpack]
+    # Which graph gets a matmul of the other pass can depend on lengths.
+    if rows.is_forward(start) not in map(rows.is_forward, direct):
         return
     given, numel = rows.arguments_of(pad), order.slot_rows * columns
     unit = native.slot_align_bytes // value(pad).itemsize
@@ -90,13 +88,66 @@ def _expose_consumers(
     slot = builder.call(pad, pad.target, slot, 0, given["size"], slot_numel, given["group_name"])
     if not is_aligned:
         slot = builder.call(pad, aten.slice.Tensor, slot, 0, 0, numel)
-    _resend(
-        order, start, wait, builder.call(pad, aten.view.default, slot, [order.slot_rows, columns])
-    )
+    before = start.all_input_nodes[0]
+    start.update_arg(0, builder.call(pad, aten.view.default, slot, [order.slot_rows, columns]))
+    builder.refresh(start, wait)
+    builder.prune(before)
     sums = [use for use in uses if rows.sums_rows(use[0], use[2]) or rows.summed_with(*use)]
     order.redirect(unpack, wait, products + sums)
     if unpack.users:
         builder.replace(unpack, order.unpack(unpack, wait))
+    _register_fusion()
+    for user in wait.users:
+        if user.target is aten.mm.default and user.args[0] is wait:
+            user.target = ops._matmul_after_gather.default
+
+
+@torch.library.custom_op("fused_gather::_matmul_after_gather", mutates_args=())
+def _matmul_after_gather(whole: Tensor, weight: Tensor) -> Tensor:
+    """A matmul that no pass of torch's knows. It joins its gather only after the graph is split in
+    forward and backward, since a checkpoint may recompute only some of a gather's matmuls."""
+    return torch.mm(whole, weight)
+
+
+_matmul_after_gather.register_fake(torch.mm)
+
+
+@functools.cache
+def _register_fusion() -> None:
+    matcher = names.inductor("pattern_matcher")
+    matcher.register_graph_pattern(
+        matcher.CallFunctionVarArgs(ops._matmul_after_gather.default),
+        pass_dict=names.inductor("fx_passes.post_grad:pass_patterns")[0],
+    )(lambda match, whole, weight: _fuse_consumers(whole))
+
+
+def _fuse_consumers(wait: fx.Node) -> None:
+    start: Any = wait.args[0] if wait.target is names.c10d.wait_tensor.default else None
+    if getattr(start, "target", None) is not names.c10d.all_gather_into_tensor.default:
+        return
+    later = {wait}
+    for node in wait.graph.nodes:
+        if not later.isdisjoint(node.all_input_nodes):
+            later.add(node)
+    marked = (user for user in wait.users if user.target is ops._matmul_after_gather.default)
+    if not (matmuls := [each for each in marked if each.args[1] not in later]):
+        return
+
+    builder, (matrix, num_ranks, name) = Builder(wait.graph), start.args
+    if names.is_symbolic(size := value(wait).size(0)):
+        slot_rows = builder.call(wait, aten.sym_size.int, matrix, 0)
+        size = builder.call(wait, operator.mul, slot_rows, num_ranks)
+    shard, weights = builder.chain(wait, matrix, *_AS_4D), [each.args[1] for each in matmuls]
+    fused = builder.call(wait, ops._pipelined_gather_matmul.default, shard, size, weights, name)
+    # The wait keeps the op alive on a rank that needs none of its results.
+    steps = [[(wait.target,), (aten.squeeze.dims, [1, 2])]]
+    steps += [[(aten.squeeze.dims, [0, 2])]] * len(matmuls)
+    results = [builder.chain(wait, fused, (operator.getitem, i), *s) for i, s in enumerate(steps)]
+    for old, new in reversed(list(zip([wait, *matmuls], results, strict=True))):
+        old.replace_all_uses_with(new)
+        wait.graph.erase_node(old)
+    wait.graph.erase_node(start)
+    names.inductor("pattern_matcher:stable_topological_sort")(wait.graph)
 
 
 def _terms(node: fx.Node) -> list[fx.Node] | None:
@@ -114,31 +165,31 @@ def _terms(node: fx.Node) -> list[fx.Node] | None:
     return left + right if is_alike else None  # type: ignore[operator]
 
 
-def _expose_producer(order: RowsFirst, pack: fx.Node, given: dict[str, Any]) -> None:
+def _fuse_producer(order: RowsFirst, pack: fx.Node, given: dict[str, Any]) -> None:
     builder, full, own_rows = order.builder, given["tensor"], value(given["rows"])
     steps = _steps_after(pack, names.c10d.wait_tensor.default)
-    if len(steps) != 3 or not builder.knows(own_rows):
+    if len(steps) != 3 or not builder.knows(own_rows) or steps[1].args[1] not in ("sum", "avg"):
         return
     _, start, wait = steps
+    scaling: tuple[Any, ...] = ()
     if (matmul := rows.beneath_views(full)).target is aten._scaled_mm.default:
-        if len(rows.readers(matmul)) != 1 or len(rows.readers(full)) != 1:
+        scaled = names.bind(matmul.target, matmul.args, matmul.kwargs)
+        operand, weight, scale = scaled["self"], scaled["mat2"], scaled["scale_a"]
+        is_by_tensor = names.statically_known_true(value(scale).numel() == 1)
+        is_by_row = value(scale).dim() == 2 and names.statically_known_true(width(scale) == 1)
+        is_bare = scaled["bias"] is None and scaled["scale_result"] is None
+        is_private = len(rows.readers(matmul)) == len(rows.readers(full)) == 1
+        if not (is_bare and is_private and (is_by_tensor or is_by_row)):
             return
-        operand, weight, scale, *rest = matmul.args
-        if value(scale).dim() == 2 and not names.statically_known_true(width(scale) == 1):  # type: ignore[arg-type]
-            return  # scales for blocks of rows
-        if not names.statically_known_true(value(scale).numel() == 1):
-            scale = order.pack(matmul, scale)  # type: ignore[arg-type]
-        operand = order.pack(matmul, operand)  # type: ignore[arg-type]
-        product = builder.call(
-            matmul, matmul.target, operand, weight, scale, *rest, **matmul.kwargs
-        )
+        operand = order.pack(matmul, operand)
+        scale = scale if is_by_tensor else order.pack(matmul, scale)
+        scaling = scale, scaled["scale_b"], value(matmul).dtype, scaled["use_fast_accum"]
     elif terms := _terms(full):
-        operands = [order.pack(term, rows.left_operand(term)) for term in terms]
-        operand, weight = operands[0], terms[0].args[1]
-        if len(terms) > 1:  # one pipeline takes one matmul
+        matmul, operands = terms[0], [order.pack(term, rows.left_operand(term)) for term in terms]
+        operand, weight = operands[0], matmul.args[1]
+        if len(terms) > 1:  # here Inductor can fold it into the kernels that make the operands
             operand = builder.call(full, aten.cat.default, operands, 1)
             weight = builder.call(full, aten.cat.default, [term.args[1] for term in terms])
-        product = builder.call(full, aten.mm.default, operand, weight)
     else:
         return
 
@@ -146,12 +197,18 @@ def _expose_producer(order: RowsFirst, pack: fx.Node, given: dict[str, Any]) -> 
     if compiler.is_packaging():  # which no guard ties to this rank
         checked = shape_with(shape, order.dim, own_rows), order.dim, size, value(full).device
         builder.call(pack, ops._check_shard.default, *checked, given["group_name"])
+    operands = [builder.chain(matmul, operand, *_AS_4D)], [weight]
+    how = order.slot_rows, start.args[1], given["group_name"], *scaling
+    fused = builder.call(start, ops._pipelined_matmul_reduce_scatter.default, *operands, *how)
     users = list(wait.users)
-    _resend(order, start, wait, product)
+    wait.update_arg(0, fused)  # it stays, to keep the op alive on a rank that has no rows
+    builder.refresh(wait)
+    builder.graph.erase_node(start)
+    builder.prune(pack)
+    if "recompute" in matmul.meta and not names.must_recompute(matmul):
+        # A checkpoint that would save the product saves its shard instead.
+        fused.meta["recompute"] = wait.meta["recompute"] = matmul.meta["recompute"]
     back = order.from_front(chunk_rows(size, order.num_ranks), own_rows, shape[-1])
-    if names.statically_known_true(own_rows == 0):
-        # The pipeline replaces the first wait. This one keeps it alive though its result is unused.
-        back.insert(1, (wait.target,))
     shard = builder.chain(wait, wait, *back, DENSE, (aten.view.default, [-1]))
     for user in users:
         user.replace_input_with(wait, shard)

@@ -33,6 +33,11 @@ def readers(node: fx.Node) -> list[fx.Node]:
     return [user for user in node.users if isinstance(value(user), Tensor | None | tuple | list)]
 
 
+def is_forward(node: fx.Node) -> bool:
+    """In a joint graph."""
+    return node.meta.get("partitioner_tag") == "is_forward"
+
+
 def keeps_rows(node: fx.Node) -> bool:
     """Whether this is a view with the same rows as its input."""
     return (

@@ -33,6 +33,20 @@ def keep_ranks_in_step(original: Callable[..., Any], nodes: list[Any], *args: An
     return original(nodes, *args)
 
 
+def fuse_reductions_without_a_guard(original: Callable[..., bool], first: Any, second: Any) -> bool:
+    """Torch fuses a norm's two reductions above some number of rows, and guards on that, so ranks
+    would compile again at different calls. Either answer is right, so the first length decides."""
+    graph = names.inductor("virtualized:V").graph
+    are_reductions = first.is_reduction() and second.is_reduction()
+    if not (are_reductions and passes.holds_ours(graph.module.graph)):
+        return original(first, second)
+    with graph.sizevars.shape_env.suppress_guards():
+        pays = original(first, second)
+    # Asked again without those limits, so that any other question gets its guard.
+    with names.inductor_config.patch({"triton.mix_order_reduction_non_strict_mode": True}):
+        return pays and original(first, second)
+
+
 def _is_pipeline(node: Any) -> bool:
     op = getattr(node.node, "op_overload", None)
     return str(op).startswith(("symm_mem.fused_", "fused_gather._pipelined_"))

@@ -2,12 +2,12 @@
 
 import functools
 import itertools
-import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from fused_gather._compiler.builder import FUNCTIONS
 from fused_gather._torch import names
 
 
@@ -30,27 +30,20 @@ def infer_without_tracing(original: Callable[..., Any], propagator: Any, op_sche
 
 def rebuild_any_size(original: Callable[..., Any], tracer: Any, expr: Any, out: Any = None) -> Any:
     """A size that DTensor worked out without tracing is rebuilt from its formula. Torch can rebuild
-    neither a square, a minimum nor three factors, and says "is not tracked with proxy"."""
-    binary = _BINARY.get(type(expr).__name__)
-    if binary is None or expr in tracer.sympy_expr_tracker:
+    no rounding, which attention's results have, and says "is not tracked with proxy". Before 2.15
+    the same holds for a square, a minimum and three factors."""
+    function = FUNCTIONS.get(type(expr).__name__)
+    if function is None or expr in tracer.sympy_expr_tracker:
         return original(tracer, expr, out)
     operands = [rebuild_any_size(original, tracer, each) for each in expr.args]
     if any(each is None for each in operands):
         return None
-    left, right = functools.reduce(binary, operands[:-1]), operands[-1]
+    if len(operands) > 2:
+        operands = [functools.reduce(function, operands[:-1]), operands[-1]]
     if out is None:
-        return binary(left, right)
-    names.register_size(tracer, binary, (left, right), out)
+        return function(*operands)
+    names.register_size(tracer, function, tuple(operands), out)
     return out
-
-
-_BINARY: dict[str, Callable[[Any, Any], Any]] = {
-    "Add": operator.add,
-    "Mul": operator.mul,
-    "Pow": operator.pow,
-    "Min": torch.sym_min,
-    "Max": torch.sym_max,
-}
 
 
 def read_strides_after_sizes(

@@ -29,6 +29,11 @@ def matmul_reduce_scatter(
         slot_rows = terms.size(0) // _groups.size_of(name)
     else:
         terms, slot_rows = local.to_rows_first(tensors, weights, tensors[0].size(1)), rows
+    return reduce_scatter(terms, slot_rows, rows, op, name)
+
+
+def reduce_scatter(terms: Tensor, slot_rows: int, rows: int, op: str, name: str) -> Tensor:
+    """Of rows-first terms, in the user's order."""
     try:
         slot = ops._reduce_scatter.default(terms, 0, slot_rows, [], op, False, name)
     except ValueError as error:

@@ -78,9 +78,14 @@ TracingContext = find("torch._guards:TracingContext")
 GlobalStateSource = find("torch._dynamo.source:GlobalStateSource")
 lookup_backend = find("torch._dynamo:lookup_backend")
 CompileContext = find("torch._guards:CompileContext")
+FloorDiv = find("torch.utils._sympy.functions:FloorDiv")
 DimDynamic = find("torch.fx.experimental.symbolic_shapes:DimDynamic")
 print_op = find("torch:ops.aten._print.default")
 assert_async = find("torch:_assert_async")
+cudnn_attention = find("torch:ops.aten._scaled_dot_product_cudnn_attention.default")
+cudnn_attention_backward = find(
+    "torch:ops.aten._scaled_dot_product_cudnn_attention_backward.default"
+)
 functorch_config = find("torch._functorch.config")
 inductor_config = find("torch._inductor.config")
 
@@ -96,6 +101,7 @@ resolve_process_group = find("torch.distributed.distributed_c10d:_resolve_proces
 registered_group_name = find("torch.distributed.distributed_c10d:_get_process_group_name")
 detect_dma_connectivity = find("torch._C._distributed_c10d:_detect_dma_connectivity")
 DeviceType = find("torch._C._autograd:DeviceType")
+scaled_mm = find("torch:_scaled_mm")
 is_zero_tensor = find("torch:Tensor._is_zerotensor")
 is_func_wrapper = find("torch._C._functorch:is_functorch_wrapped_tensor")
 DisableFuncTorch = find("torch._C:_DisableFuncTorch")

@@ -1,27 +1,62 @@
-"""Whether torch's pipelines over symmetric memory can serve a group."""
+"""Torch's pipelines over symmetric memory: whether they can serve a group, and their workspace."""
 
 import os
 import socket
 import weakref
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fused_gather._torch import names
 
 _connected: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+# Every workspace that a group has had. A CUDA graph may still use one that torch has replaced.
+_workspaces: weakref.WeakKeyDictionary[Any, set[Tensor | None]] = weakref.WeakKeyDictionary()
+
+
+def exists_on(device: torch.device) -> bool:
+    return device.type == "cuda"
 
 
 def connects(group_name: str, device: torch.device) -> bool:
-    """The same on all ranks. A group's first call on a GPU is a collective."""
-    # A pipeline may grow its workspace, and waits for peers on the host to do so.
-    if device.type != "cuda" or torch.cuda.is_current_stream_capturing():
+    """The same on all ranks. A group's first call on a GPU is a collective, and waits for it."""
+    if not exists_on(device):
         return False
     group = names.resolve_process_group(group_name)
-    if group not in _connected:
+    if group not in _connected and not torch.cuda.is_current_stream_capturing():
         _connected[group] = _share_nvlink(group_name, group.size(), device)
-    return _connected[group]
+    return _connected.get(group, False)
+
+
+def reserve(group_name: str, num_bytes: int) -> bool:
+    """Whether the workspace now has that room. Torch would grow it to each new size exactly."""
+    module = names.symmetric_memory()
+    current = module._group_name_to_workspace_tensor
+    held = _workspaces.setdefault(names.resolve_process_group(group_name), set())
+    held.add(workspace := current.get(group_name))
+    if workspace is None or workspace.nbytes < num_bytes:
+        if torch.cuda.is_current_stream_capturing():  # growing waits for the peers on the host
+            return False
+        module.get_symm_mem_workspace(group_name, 1 << (num_bytes - 1).bit_length())
+        held.add(current[group_name])
+    return True
+
+
+def gather_and_consume(
+    slot: Tensor, consume: Callable[[Tensor, int], None], whole: Tensor, group_name: str
+) -> None:
+    """Fills `whole`, and calls `consume(slot, rank)` as each rank's slot arrives."""
+    names.symmetric_memory()._pipelined_all_gather_and_consume(slot, consume, whole, group_name)
+
+
+def produce_and_exchange(
+    produce: Callable[[int, Tensor], None], terms: Tensor, group_name: str
+) -> None:
+    """Fills `terms` with what each rank's `produce(rank, out)` wrote for this one."""
+    names.symmetric_memory()._pipelined_produce_and_all2all(produce, terms, group_name)
 
 
 def _share_nvlink(group_name: str, num_ranks: int, device: torch.device) -> bool:

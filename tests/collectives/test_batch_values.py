@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import random
 import types
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from torch.utils import _pytree as pytree
 from torch.utils.data import DistributedSampler
 
 from fused_gather import gather_batch
+from fused_gather._batch import moving
 from tests.collectives.test_batch import Pair, padded
 from tests.support.errors import assert_group_works, assert_says, common_error
 from tests.support.world import DTYPES, assert_same_bytes, on_ranks
@@ -238,3 +240,21 @@ def test_refusals_are_the_same_error_on_all_ranks(world):
     says(x, x, "interleave=False", "interleave=True", interleave=bool(world.rank))
     says(x, x, "interleave is 'no'", kind=TypeError, interleave="no")
     assert_group_works(world)
+
+
+@pytest.mark.parametrize("dst", [None, 1])
+@on_ranks(3, paths=("staged",))
+def test_host_leaves_that_travel_on_another_device(world, dst):
+    """As on a group that serves only CUDA. Rank 0 has no rows, and "large" travels alone."""
+
+    def batch_of(rank):
+        large = world.data(rank, 1 << 18, dtype=torch.float64, seed=rank)
+        return {"ids": torch.full((rank, 3), rank, dtype=torch.int8), "large": large}
+
+    whole = {key: torch.cat([batch_of(rank)[key] for rank in range(3)]) for key in batch_of(0)}
+    with mock.patch.object(moving, "device_of", return_value=torch.device("cpu", 0)):
+        for keys in (["ids"], ["ids", "large"]):
+            result = gather_batch([batch_of(world.rank)[key] for key in keys], dst=dst)
+            assert_close(
+                result, [whole[key] for key in keys] if dst in (None, world.rank) else None
+            )

@@ -1,4 +1,4 @@
-"""Torch's `_micro_pipeline_tp` at uneven dynamic lengths, beside stock torch at an even one."""
+"""Inductor's `_micro_pipeline_tp`, at uneven and dynamic lengths."""
 
 import copy
 import functools
@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import parallelize_module
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import fused_gather
 from examples import llama
@@ -85,18 +85,23 @@ def test_all_ranks_fuse_the_same_calls(world):
         for size in (6, 2, 6, 4, 20, 6):
             sent = sent_by(functools.partial(train_feed_forward, world, compiled, (2,), size, 6))
             assert everyones(sent) == [sent] * world.size
-            assert len(sent) == 4 and all(name.startswith("symm_mem") for name in sent)
+            assert len(sent) == 4 and all(name.startswith("pipeline") for name in sent)
 
 
-def count_in_a_block(world, kind, batch, lengths, dynamic):
+save_matmuls = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+
+
+def count_in_a_block(world, kind, batch, lengths):
     unsharded = llama.Block(32, head_dim=8).to(world.device)
     block = parallelize_module(copy.deepcopy(unsharded), world.mesh, llama.block_plan())
 
     def run(model, x):
         with torch.autocast(world.device, torch.bfloat16, enabled=kind == "autocast"):
+            if kind == "selective":
+                return checkpoint(model, x, use_reentrant=False, context_fn=save_matmuls)
             return checkpoint(model, x, use_reentrant=False) if kind == "checkpoint" else model(x)
 
-    compiled = torch.compile(run, dynamic=dynamic, fullgraph=True, options=ASYNC_TP)
+    compiled = torch.compile(run, dynamic=True, fullgraph=True, options=ASYNC_TP)
 
     def step(length):
         full, grad = (
@@ -120,14 +125,46 @@ def count_in_a_block(world, kind, batch, lengths, dynamic):
 
 
 @slow
-@pytest.mark.parametrize(("kind", "batch"), [("plain", 3), ("autocast", 1), ("checkpoint", 3)])
+@pytest.mark.parametrize(
+    ("kind", "batch", "count"),
+    [
+        ("plain", 3, (4, 4)),
+        ("autocast", 1, (2, 2)),  # the others have a cast between them and their matmuls
+        ("checkpoint", 3, (6, 5)),
+        ("selective", 3, (4, 4)),
+    ],
+)
 @on_ranks(2, paths=("staged", "cuda"))
-def test_a_block_has_as_many_as_on_stock_torch(world, kind, batch):
+def test_a_block_under_enable(world, kind, batch, count):
+    fused_gather.enable()
     with pipelines.running_on(world):
-        stock = count_in_a_block(world, kind, batch, [20], dynamic=False)
-        fused_gather.enable()
-        ours = count_in_a_block(world, kind, batch, [21, 30], dynamic=True)
-    assert ours[0] >= stock[0] and ours[1] >= stock[1] > 0, (ours, stock)
+        found = count_in_a_block(world, kind, batch, [21, 30])
+    assert found == count, found
+
+
+@on_ranks(2, paths=("staged", "cuda"))
+def test_one_graph_for_small_calls_and_large_ones(world):
+    compiled = torch.compile(feed_forward, dynamic=True, fullgraph=True, options=ASYNC_TP)
+    with pipelines.running_on(world, fewest_rows=33):
+        for step, (size, count) in enumerate([(21, 2), (20, 0), (7, 0), (30, 2)]):
+            with one_graph_after(step):
+                run = functools.partial(train_feed_forward, world, compiled, (3,), size)
+                assert count_pipelines(run) == (count, count)
+
+
+@on_ranks(2, paths=("staged", "cuda"))
+def test_a_weight_that_comes_from_the_gather_itself(world):
+    def function(shard, weight):
+        x = gather_unpad(shard, 0, 7)
+        first = x @ weight
+        return first, x @ (weight * first.sum()), x @ weight.sin()
+
+    full, weight = world.data(7, 8), world.data(8, 4)
+    run = torch.compile(function, fullgraph=True, options=ASYNC_TP)
+    inputs = world.shard(full, 0), weight
+    with pipelines.running_on(world):
+        assert count_pipelines(lambda: run(*inputs)) == (1, 0)
+        assert_near(run(*inputs), function(*inputs))
 
 
 @pytest.mark.core
@@ -157,10 +194,14 @@ def test_a_float8_matmul(world, by_row):
     function = lambda *inputs: reduce_scatter_unpad(product(*inputs), 1)  # noqa: E731
     with pipelines.running_on(world):
         graph = last_graph(function, *inputs, options=ASYNC_TP)
-        assert len(calls(graph, "fused_scaled_matmul_reduce_scatter")) == 1
-        if not by_row:  # the CPU's kernel has no scales by row
-            actual = torch.compile(function, fullgraph=True, options=ASYNC_TP)(*inputs)
-            assert_near([actual], [world.shard(2 * product(*inputs), 1)], 0.02)
+        assert len(calls(graph, "_pipelined_matmul_reduce_scatter")) == 1
+    if by_row and torch.__version__ < "2.16":
+        return  # the CPU's kernel has no scales by row
+    for fewest_rows, count in [(1, 1), (99, 0)]:
+        with pipelines.running_on(world, fewest_rows):
+            compiled = torch.compile(function, fullgraph=True, options=ASYNC_TP)
+            assert count_pipelines(functools.partial(compiled, *inputs)) == (0, count)
+            assert_near([compiled(*inputs)], [world.shard(2 * product(*inputs), 1)], 0.02)
 
 
 @pytest.mark.core

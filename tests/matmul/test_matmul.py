@@ -1,8 +1,5 @@
-import contextlib
 import functools
 import itertools
-import os
-from unittest import mock
 
 import pytest
 import torch
@@ -163,27 +160,29 @@ def test_mistakes(world):
     assert_group_works(world)
 
 
-@contextlib.contextmanager
-def torchs_fallbacks():
-    """Stand in for its pipelines on the CPU."""
-    with pipelines.stand_ins(), mock.patch.object(symmetric_memory, "connects", lambda *_: True):
-        yield
-
-
 def count_pipelines(world, *arguments, **options):
-    names = profiled_names(lambda: check(world, mlp, *arguments, overlap=True, **options))
-    return sum(name.startswith("symm_mem::fused") for name in names)
+    return sum(
+        pipelines.count_pipelines(lambda: check(world, mlp, *arguments, overlap=True, **options))
+    )
 
 
-@on_ranks(3, paths=("staged",))
-def test_overlap_through_torchs_fallbacks(world):
-    assert count_pipelines(world, (2, 1000, 8), 1) == 0
-    with torchs_fallbacks():
-        assert count_pipelines(world, (2, 1000, 8), 1) == 4
+@on_ranks(2, 3, paths=("staged", "cuda"))
+def test_overlap(world):
+    limit = pipelined.FEWEST_ROWS_OF_A_RANK
+    with pipelines.running_on(world, limit):
+        for shape in [(2, 1001, 8), (1, 2105, 8), (1, 3072, 64)]:
+            assert count_pipelines(world, shape, 1) == 4
         assert count_pipelines(world, (2, 100, 8), 1) == 0
-        # Rank 2 alone is below the limit, or has no rows.
-        assert count_pipelines(world, (1, 3 * pipelined.FEWEST_ROWS_OF_A_RANK - 2, 8), 1) == 4
-        assert count_pipelines(world, (300, 2, 2, 8), 1, op="avg") == 4
+        # The last rank alone is below the limit, or has no rows.
+        assert count_pipelines(world, (1, world.size * (limit - 1) + 1, 8), 1) == 4
+        assert count_pipelines(world, (300, world.size - 1, 2, 8), 1, op="avg") == 4
+        assert count_pipelines(world, (2, 1001, 8), 1, hidden=1) == 4  # no columns
+
+
+@on_ranks(2, paths=("staged",))
+def test_no_overlap_without_symmetric_memory(world):
+    sent = pipelines.sent_by(lambda: check(world, mlp, (2, 1000, 8), 1, overlap=True))
+    assert [name.partition("::")[0] for name in sent] == ["c10d"] * 4
 
 
 @pytest.mark.core
@@ -201,7 +200,7 @@ def test_overlap_keeps_its_place_among_plain_collectives(world, training):
 
     shard = world.shard(world.data(1, 1101, 8), 1).clone().requires_grad_(training)
     compiled = torch.compile(function, fullgraph=True)
-    with torchs_fallbacks():
+    with pipelines.running_on(world):
         runs = [functools.partial(run, shard, world.data(8, 8)) for run in (compiled, function)]
         assert pipelines.sent_by(runs[0]) == pipelines.sent_by(runs[1])
         assert_close(runs[0](), runs[1]())
@@ -240,15 +239,9 @@ def test_overlap_is_cached_and_follows_autocast_from_outside(world):
 
 
 @on_ranks(2, paths=("cuda",))
-def test_overlap_through_the_real_pipeline(world):
-    assert isinstance(symmetric_memory.linked_gpus(torch.empty(0, device="cuda").device), set)
-    os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
-    symmetric_memory._connected.clear()
-    try:
-        for shape in [(2, 1001, 64), (1, 2048, 64)]:
-            assert count_pipelines(world, shape, 1, 32) == 4
-    finally:
-        symmetric_memory._connected.clear()
+def test_the_links_of_a_gpu_can_be_read(world):
+    here = torch.empty(0, device="cuda").device
+    assert symmetric_memory.linked_gpus(here) <= set(range(torch.cuda.device_count()))
 
 
 @on_ranks(2, paths=("cuda",))

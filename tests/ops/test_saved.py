@@ -23,6 +23,8 @@ PINNED_SCHEMAS = [
     "Tensor(a!) out, bool async_op, str group_name) -> Tensor(a!)",
     "_reduce_scatter_into(Tensor tensor, int dim, SymInt rows, SymInt[] sizes, str op, "
     "Tensor(a!) out, bool async_op, str group_name) -> Tensor(a!)",
+    # Only Inductor's code holds this, and so an AOTInductor package for a GPU.
+    "_matmul_after_gather(Tensor whole, Tensor weight) -> Tensor",
 ]
 
 

@@ -12,6 +12,7 @@ import signal
 import tempfile
 import time
 import traceback
+from unittest import mock
 
 import pytest
 import torch
@@ -19,6 +20,8 @@ import torch._inductor.config
 import torch.distributed as dist
 
 import fused_gather
+from tests import stand_in
+from tests.stand_in import library
 
 # CPU ranks fork from a server that has imported all this once. CUDA does not survive a fork.
 PRELOADED = ["fused_gather", "pytest", "torch._inductor.compile_fx"]
@@ -43,13 +46,15 @@ def _serve(pipe, rank, num_ranks, device, folder):
         if torch.cuda.device_count() < num_ranks:
             _share_one_gpu(rank)
         torch.cuda.set_device(rank % torch.cuda.device_count())
-    dist.init_process_group(
-        "nccl" if device == "cuda" else "gloo",
-        f"file://{folder}/store",
-        datetime.timedelta(seconds=TIMEOUT_SECONDS),
-        num_ranks,
-        rank,
-    )
+    is_alone = (device, num_ranks) == ("stand-in", 1)
+    if not is_alone:
+        dist.init_process_group(
+            "gloo" if device == "cpu" else "cuda:gloo" if stand_in.is_active() else "nccl",
+            f"file://{folder}/store",
+            datetime.timedelta(seconds=TIMEOUT_SECONDS),
+            num_ranks,
+            rank,
+        )
     # Scalar C++ compiles a third faster. Tests that need the default use vectorized().
     torch._inductor.config.cpp.simdlen = 1
     # Tracing allocates fast, and the default has the collector walk all of torch's objects.
@@ -71,18 +76,21 @@ def _serve(pipe, rank, num_ranks, device, folder):
             os.environ.update(before)
             fused_gather.disable()
             torch.compiler.reset()
+            if is_alone and dist.is_initialized():
+                dist.destroy_process_group()
 
 
 class Ranks:
     def __init__(self, num_ranks, device="cpu"):
         self._folder = tempfile.TemporaryDirectory()
-        context = multiprocessing.get_context("spawn" if device == "cuda" else "forkserver")
+        context = multiprocessing.get_context("forkserver" if device == "cpu" else "spawn")
         self._pipes, self.processes = [], []
         for rank in range(num_ranks):
             ours, theirs = context.Pipe()
             arguments = (theirs, rank, num_ranks, device, self._folder.name)
             self.processes.append(context.Process(target=_serve, args=arguments))
-            self.processes[-1].start()
+            with mock.patch.dict(os.environ, library.environment() if device == "stand-in" else {}):
+                self.processes[-1].start()
             theirs.close()
             self._pipes.append(ours)
 

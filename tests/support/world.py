@@ -9,10 +9,13 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, distribute_tensor
 
+from tests.stand_in import library
+
 needs_gpu = [
     pytest.mark.gpu,
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
 ]
+needs_stand_in = pytest.mark.skipif(not library.can_build(), reason="needs CUDA's torch and nvcc")
 DTYPES = [
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.uint16, torch.int32, torch.int64),
     *(torch.float8_e4m3fn, torch.float8_e5m2, torch.float16, torch.bfloat16, torch.float32),
@@ -29,15 +32,15 @@ def _mesh(device, shape, names):
 @dataclass(frozen=True)
 class World:
     size: int
-    path: str  # "direct" or "staged" on the CPU, or "cuda"
+    path: str  # "direct" or "staged" on the CPU, "cuda", or "stand-in" for a GPU
 
     @property
     def device(self):
-        return "cuda" if self.path == "cuda" else "cpu"
+        return "cpu" if self.path in ("direct", "staged") else "cuda"
 
     @property
     def environment(self):
-        return {"FUSED_GATHER_TRANSPORT": "auto" if self.path == "cuda" else self.path}
+        return {"FUSED_GATHER_TRANSPORT": "auto" if self.device == "cuda" else self.path}
 
     @property
     def rank(self):
@@ -68,14 +71,19 @@ class World:
 
 
 def on_ranks(*sizes, paths=("direct", "staged", "cuda")):
+    marks = {"cuda": needs_gpu, "stand-in": needs_stand_in}
     return pytest.mark.parametrize(
         "world",
         [
-            pytest.param(World(n, path), id=f"{path}{n}", marks=needs_gpu if path == "cuda" else ())
+            pytest.param(World(n, path), id=f"{path}{n}", marks=marks.get(path, ()))
             for n in sizes
             for path in paths
         ],
     )
+
+
+# One process with no group, whose test can be any rank of a fake one.
+on_the_stand_in = on_ranks(1, paths=("stand-in",))
 
 
 def random_tensor(shape, dtype=torch.float32, seed=0):

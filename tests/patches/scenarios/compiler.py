@@ -77,11 +77,11 @@ def pipeline_order(world):
         return gather_unpad(x, 0, 7) @ weight, gather_unpad(y, 0, 7)
 
     inputs = world.data(3, 8), world.data(3, 8), world.data(8, 8)
-    with pipelines.stand_ins():
+    with pipelines.running_on(world):
         nodes = stop_at("_pre_fusion_custom_pass", function, *inputs, options=pipelines.ASYNC_TP)
     first, second = (
         next(node for node in nodes if name in str(getattr(node.node, "op_overload", "")))
-        for name in ("fused_all_gather_matmul", "all_gather_into_tensor")
+        for name in ("_pipelined_gather_matmul", "all_gather_into_tensor")
     )
     assert first.get_name() in second.ancestors
 

@@ -1,0 +1,89 @@
+"""What a new length costs on the stand-in: bench/lengths.py's counts."""
+
+import collections
+import functools
+import math
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+import fused_gather
+from bench.lengths import FIRST_LENGTHS, RANKS, counts_of, fresh_lengths, make_step
+from bench.measure import join_fake_group
+from tests.stand_in import symmetric_memory
+from tests.support.compiling import graphs_so_far
+from tests.support.pipelines import count_pipelines, running_on
+from tests.support.world import on_the_stand_in
+
+pytestmark = pytest.mark.core
+LENGTHS = fresh_lengths(30)
+
+
+def counts_at_fresh_lengths(variant, batch, rank, async_tp=False, lengths=LENGTHS):
+    join_fake_group(RANKS, rank)
+    step, before = make_step(variant, batch, async_tp), graphs_so_far()
+    for length in FIRST_LENGTHS:
+        step(length)
+    counts = [counts_of(functools.partial(step, length)) for length in lengths]
+    assert graphs_so_far() == before + 1
+    return step, counts, sum(counts, collections.Counter())
+
+
+@pytest.mark.slow
+@on_the_stand_in
+def test_a_block_beside_padding(world):
+    _, ours, total = counts_at_fresh_lengths("ours", 1, RANKS - 1)
+    assert total["waits"] == total["modules"] == 0, total
+    # One for each direction, in each multiple of 128.
+    assert 0 < total["plans"] <= 2 * len({math.ceil(length / 128) for length in LENGTHS})
+    fused_gather.disable()
+    dist.destroy_process_group()
+    torch.compiler.reset()
+    _, (padded,), _ = counts_at_fresh_lengths("padded to 8", 1, RANKS - 1, lengths=[4097])
+    assert max(each["launches"] for each in ours) <= 1.1 * padded["launches"], (ours, padded)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rank", [0, RANKS - 1])
+@on_the_stand_in
+def test_a_batch_takes_one_graph_on_every_rank(world, rank):
+    lengths = [*LENGTHS, *range(4090, 4104), 8185, 8192]
+    _, _, total = counts_at_fresh_lengths("ours", 4, rank, lengths=lengths)
+    assert total["waits"] == total["modules"] == 0, total
+
+
+@pytest.mark.slow
+@on_the_stand_in
+def test_a_block_under_async_tp(world):
+    """The guide's recipe, with nothing but the option."""
+    with running_on(world, fewest_rows=512):
+        step, _, total = counts_at_fresh_lengths("ours", 1, RANKS - 1, async_tp=True)
+        assert total["waits"] == total["modules"] == 0, total
+        # A slot has from 512 to 1,024 rows, and a reduce-scatter needs room for two.
+        assert 0 < total["workspaces"] <= 3
+        assert count_pipelines(functools.partial(step, 4089)) == (5, 5)
+        assert count_pipelines(functools.partial(step, 4088)) == (0, 0)
+    assert symmetric_memory.counts["workspaces"] > 0
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@on_the_stand_in
+def test_float32_attention_on_head_shards(world, masked):
+    join_fake_group(2)
+    fused_gather.enable()
+    mesh, before = init_device_mesh("cuda", (2,)), graphs_so_far()
+    attend = torch.compile(scaled_dot_product_attention, dynamic=True, fullgraph=True)
+    for length in (23, 33, 64):
+        full = torch.empty(2, 8, length, 64, device="cuda")
+        heads = distribute_tensor(full, mesh, [Shard(1)], src_data_rank=None).requires_grad_()
+        mask = distribute_tensor(full[0, 0, :, :length].clone(), mesh, src_data_rank=None)
+        result = attend(heads, heads, heads, mask if masked else None)
+        result.backward(result.detach())
+        assert result.placements == heads.grad.placements == (Shard(1),)
+        assert heads.grad.to_local().shape == (2, 4, length, 64)
+    # Inductor guards on the alignment of a mask that is an input, on stock torch too.
+    assert graphs_so_far() == before + 1 + masked
