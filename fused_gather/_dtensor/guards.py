@@ -1,9 +1,10 @@
 """Keeps compiled DTensor graphs from being reused where they would be wrong, and only there."""
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from fused_gather._chunk import has_shard_under
 from fused_gather._dtensor.specs import global_strides, splits_of
@@ -36,6 +37,9 @@ def guard_global_shape(original: Callable[..., None], builder: Any, guard: Any) 
 
     reason = f"{source.name} has the global sizes {dict(sizes)} and strides {dict(strides)}"
     builder.get_guard_manager(guard).add_lambda_guard(matches, [reason], guard.user_stack)
+    # A tensor's own guards run before those of its attributes.
+    manager = builder.get_guard_manager_from_source(source)
+    manager.add_lambda_guard(_finish_collective, [f"{source.name} has arrived"], guard.user_stack)
 
 
 def vary_shards_with_the_whole(
@@ -43,6 +47,9 @@ def vary_shards_with_the_whole(
 ) -> Any:
     """Dynamo makes a size symbolic once it has changed, which a shard's does at other calls on
     each rank. It also takes sizes that are equal by chance, on one rank, for the same."""
+    if isinstance(tensor, DTensor):
+        _give_own_placements(tensor)
+        _finish_collective(tensor)
     context = original(tensor, *args, **kwargs)
     if isinstance(tensor, DTensor) and hasattr(context, "inner_contexts"):
         kinds, local = names.DimDynamic, context.inner_contexts["_local_tensor"].dynamic_sizes
@@ -52,6 +59,22 @@ def vary_shards_with_the_whole(
             elif context.dynamic_sizes[dim] is kinds.STATIC:
                 note_length(tensor.size(dim), splits_of(tensor)[dim])
     return context
+
+
+def _give_own_placements(tensor: DTensor) -> None:
+    """If an input's placement is the very object that a style holds, as the first block's is,
+    Dynamo guards on that identity, and the next block compiles again."""
+    own = tuple(Shard(p.dim) if type(p) is Shard else p for p in tensor.placements)
+    tensor._spec = copy.copy(tensor._spec)
+    tensor._spec.placements = tuple(Replicate() if p.is_replicate() else p for p in own)
+
+
+def _finish_collective(tensor: Any) -> bool:
+    """The first block's input is often still on its way, in a wrapper that would take a graph of
+    its own. That graph would begin by waiting for it too."""
+    if isinstance(tensor, DTensor) and type(tensor._local_tensor) is names.AsyncCollectiveTensor:
+        tensor._local_tensor = tensor._local_tensor.trigger_wait()  # type: ignore[attr-defined]
+    return True
 
 
 def note_lengths(tensor: DTensor) -> None:

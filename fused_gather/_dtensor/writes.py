@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from fused_gather._dtensor import specs
 from fused_gather._dtensor.call import Call
@@ -38,12 +39,18 @@ def fill_partial_sum(call: Call) -> Any:
     return target
 
 
+def _is_split(tensor: Any) -> bool:
+    return isinstance(tensor, DTensor) and bool(specs.splits_of(tensor))
+
+
 def moves_target(call: Call) -> bool:
     """Torch's plan would write to a redistributed copy, or change the target's spec."""
     if call.plan is None:
         return False
     written = {id(each) for each in call.written}
     pairs = [(x, spec) for x, spec in call.moves if id(x) in written]
+    # Torch 2.11 plans to make partial sums of shards, but cannot.
+    pairs += [(x, spec) for x, spec in call.moves if _is_split(x) and specs.terms_of(spec)]
     results = specs.dtensors_in([call.given[x] for x in names.returned_arguments(call.op)])
     for x, spec in zip(results, specs.specs_in(call.plan.output_spec), strict=False):
         if not names.statically_known_true(x.numel() == 0):  # which is there to be resized

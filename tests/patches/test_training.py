@@ -18,7 +18,7 @@ from torch.testing import assert_close
 import fused_gather
 from examples import llama
 from fused_gather._cli.reference_model import VOCABULARY
-from tests.support.compiling import Recorder, calls, one_graph_after, vectorized
+from tests.support.compiling import Recorder, calls, graphs_so_far, one_graph_after, vectorized
 from tests.support.models import (
     assert_same_gradients,
     check_reference_step,
@@ -147,3 +147,18 @@ def test_block_with_a_dtensor_input_on_three_ranks(world, dynamic):
         actual.backward(world.distribute(grad, Shard(1)))
         assert_close(ours.grad.full_tensor(), x.grad)
         assert_same_gradients(sharded, unsharded)
+
+
+@on_ranks(4, paths=("staged",))
+def test_llama_block_by_block_takes_a_static_graph_and_one_more(world):
+    from tests.examples.test_families import sharded_copy, tiny
+
+    unsharded = tiny(world, "llama", num_hidden_layers=3)
+    model, before = sharded_copy(world, unsharded), graphs_so_far()
+    for layer in model.model.layers:
+        layer.compile(backend="eager", fullgraph=True)
+    for length in (33, 32, 19, 22, 41, 20):
+        tokens = torch.randint(1, 101, (2, length))
+        logits = [each(input_ids=tokens, use_cache=False).logits for each in (model, unsharded)]
+        assert_close(*logits, atol=1e-3, rtol=1e-3)
+    assert graphs_so_far() - before == 2
