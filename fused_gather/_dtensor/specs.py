@@ -73,7 +73,10 @@ def without_terms(placements: Sequence[Placement]) -> list[Placement]:
 
 def make_spec(mesh: Any, placements: Sequence[Placement], like: Tensor) -> Any:
     meta = names.TensorMeta(like.shape, like.stride(), like.dtype)
-    return names.DTensorSpec(mesh, tuple(placements), meta)
+    # Newer versions tell a view's _StridedShard from FSDP2's by this.
+    flag = "use_strided_shard_as_shard_order"
+    is_of_view = getattr(getattr(like, "_spec", None), flag, None) is False
+    return names.DTensorSpec(mesh, tuple(placements), meta, **{flag: False} if is_of_view else {})
 
 
 def wrap(

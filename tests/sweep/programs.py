@@ -60,8 +60,9 @@ OTHERS = [
 def move(tensor, dim):
     """A copy that is sharded along that dim."""
     if isinstance(tensor, DTensor) and tensor.dim():
-        rest = [Replicate()] * (tensor.device_mesh.ndim - 1)
-        tensor = tensor.redistribute(placements=[*rest, Shard(dim % tensor.dim())])
+        shard = Shard(dim % tensor.dim())
+        is_flat = tensor.device_mesh.ndim == 1
+        tensor = tensor.redistribute(placements=[shard] if is_flat else [Replicate(), shard])
     return tensor.clone()
 
 
@@ -133,9 +134,9 @@ def check(world, seed, compiled):
     _, expected = outcome(function, inputs, has_grad)
     if compiled:
         torch.compiler.reset()
-        # Torch cannot make again every view of a DTensor that a compiled function returns.
+        # Torch cannot return every view of a DTensor from a graph, nor a _StridedShard.
         function = torch.compile(
-            lambda *args, program=function: [each.clone() for each in program(*args)],
+            lambda *args, program=function: [whole(each).clone() for each in program(*args)],
             backend="aot_eager",
             dynamic=choose.random() < 0.7,
         )
