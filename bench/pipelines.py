@@ -9,6 +9,7 @@ import collections
 import copy
 import os
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -24,8 +25,13 @@ from bench import measure
 from bench.report import print_table
 from bench.training import MODELS, VOCABULARY, WIDTH
 from examples.llama import next_token_loss
+from fused_gather._torch import symmetric_memory
 
-RANKS, KINDS = 8, ("fused_all_gather_matmul", "fused_matmul_reduce_scatter")
+RANKS = 8
+KINDS = [
+    ("symm_mem.fused_all_gather_matmul", "fused_gather._pipelined_gather_matmul"),
+    ("symm_mem.fused_matmul_reduce_scatter", "fused_gather._pipelined_matmul_reduce_scatter"),
+]
 VARIANTS = ["padded", "unpadded", "ours"] if torch.__version__ >= "2.16" else ["padded", "ours"]
 
 
@@ -69,7 +75,7 @@ def count(name: str, mesh: DeviceMesh, batch: int, variant: str) -> str:
     tokens = torch.randint(VOCABULARY, (batch, 1 + (128 if variant == "padded" else 125)))
     loss_of(model, tokens).backward()
     fused_gather.disable()
-    return " + ".join(str(counts[f"symm_mem.{kind}.default"]) for kind in KINDS)
+    return " + ".join(str(sum(counts[f"{op}.default"] for op in kind)) for kind in KINDS)
 
 
 def main() -> None:
@@ -82,6 +88,7 @@ def main() -> None:
     mesh = init_device_mesh("cpu", (RANKS,))
     with (
         _symmetric_memory._test_mode(),
+        mock.patch.object(symmetric_memory, "exists_on", lambda _: True),
         torch._inductor.config.patch(_micro_pipeline_tp=True, force_disable_caches=True),
     ):
         rows = [

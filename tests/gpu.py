@@ -1,94 +1,195 @@
-"""python -m tests.gpu [JOB ...]: builds, then runs the GPU tests and the benchmarks.
+"""Builds, then runs the GPU's tests and benchmarks, the most valuable first. It needs no network.
 
-It needs no network and stops after 8 minutes. Each job's verdict is printed as it ends, its log
-grows in build/gpu as it runs, and a failure stops no other job.
+After each job it writes report.md and logs.tar.gz anew, so a run that is cut short loses only the
+jobs that were running. A failure stops no other job.
 """
 
+import argparse
+import json
 import os
+import re
 import signal
 import subprocess
 import sys
+import tarfile
+import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
+from tests import stand_in
+
 ROOT = Path(__file__).resolve().parents[1]
-OUT = ROOT / "build" / "gpu"
-DEADLINE = time.monotonic() + 470
-# So that tests which hang leave time for the benchmarks.
-TEST_SECONDS = 230
-# Each job's paths and its one size of group: starting NCCL ranks takes longer than most tests.
-# What has never run on a GPU goes first.
-TESTS = {
-    "async-tp": ("matmul/test_async_tp.py", 2),
-    "matmul-2": ("matmul", 2),
-    "matmul-3": ("matmul", 3),
-    "short-lengths": ("patches/test_short_lengths.py", 4),
-    "passes": ("patches/test_passes.py", 2),
-    "examples": ("examples", 3),
-    "collectives-2": ("collectives transport", 2),
-    "collectives-3": ("collectives transport ops", 3),
-    "ops-2": ("ops", 2),
-    "dtensor-2": ("patches", 2),
-    "dtensor-3": ("patches", 3),
-    "ranks-4": (".", 4),
-    "others": (".", None),
+OUT_OF_TIME = "out of time"
+
+
+@dataclass
+class Job:
+    name: str
+    arguments: list[str]
+    # So that one that hangs leaves time for the others.
+    seconds: int
+
+
+_taken = []
+
+
+def tests(name, paths, ranks="", seconds=230):
+    """Those that no earlier job has. One size of group, as starting NCCL outlasts most tests."""
+    files = " or ".join(Path(path).name or "test" for path in paths.split())
+    own = f"(({files}) and cuda{ranks})" if ranks else f"({files})"
+    chosen = " and ".join([own, *(f"not {each}" for each in _taken)])
+    _taken.append(own)
+    options = "-v", "--tb=short", "-p", "no:cacheprovider"
+    return Job(name, ["pytest", *options, "-m", "gpu", "-k", chosen], seconds)
+
+
+def benchmark(name, command, seconds):
+    return Job(name, [*command.split(), "--out", f"{{logs}}/{name}"], seconds)
+
+
+_SHAPES = "8,2047,4096 2048,50257 65536,1001 4194304,15 8,15,4096"
+# A stage is a list of steps. A step's jobs run at once, and a benchmark has the GPU to itself.
+STAGES = {
+    "kernel": [
+        [tests("kernel-tests", "row_copy", seconds=60)],
+        [benchmark("kernel", f"bench.kernel --shapes {_SHAPES}", 120)],
+    ],
+    "lengths": [[benchmark("lengths", "bench.lengths", 180)]],
+    "async-tp": [
+        [
+            tests("async-tp-2", "test_async_tp.py", 2, 120),
+            tests("matmul-2", "matmul", 2, 120),
+            tests("matmul-3", "matmul", 3, 120),
+            tests("attention-plans", "gpu_path", seconds=120),
+        ],
+        [benchmark("lengths-async-tp", "bench.lengths --async-tp --lengths 8", 120)],
+    ],
+    "rest": [
+        [
+            tests("collectives-2", "collectives transport", 2),
+            tests("collectives-3", "collectives transport ops", 3),
+            tests("ops-2", "ops", 2),
+            tests("passes", "test_passes.py", 2),
+            tests("dtensor-2", "patches", 2),
+            tests("dtensor-3", "patches", 3),
+            tests("examples", "examples", 3),
+            tests("short-lengths", "test_short_lengths.py", 4),
+            tests("ranks-4", ".", 4),
+            tests("others", "."),
+        ],
+        [benchmark("lengths-batch-4", "bench.lengths --batch 4 --lengths 8", 120)],
+        [benchmark("one-rank", "bench.one_rank --device=cuda", 200)],
+        [benchmark("kernel-all-shapes", "bench.kernel", 300)],
+    ],
 }
-# These need the GPU to themselves.
-BENCHMARKS = {"one-rank": ("bench.one_rank", "--device=cuda"), "kernel": ("bench.kernel",)}
+BUILD = Job("build", ["fused_gather", "info"], 240)
 
 
-def run(name, *arguments, seconds=float("inf")):
-    """Returns whether it passed."""
-    start, log = time.monotonic(), OUT / f"{name}.log"
-    with log.open("w") as output:
-        process = subprocess.Popen(
-            [sys.executable, "-u", *arguments],
-            cwd=ROOT,
-            stdout=output,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        )
-        try:
-            verdict = "FAILED" if process.wait(max(0, min(seconds, DEADLINE - start))) else "ok"
-        except subprocess.TimeoutExpired:
-            verdict = "OUT OF TIME"
-        finally:
-            if process.poll() is None:
-                os.killpg(process.pid, signal.SIGKILL)  # with its ranks
-    last_line = (log.read_text().splitlines() or [""])[-1][:70]
-    print(f"{name:<16}{verdict:<13}{time.monotonic() - start:4.0f} s  {last_line}", flush=True)
-    return verdict == "ok"
+class Run:
+    def __init__(self, out, logs, seconds, resumes):
+        self.out, self.logs, self.deadline = out, logs, time.monotonic() + seconds
+        self.verdicts, self._lock = {}, threading.Lock()
+        out.mkdir(parents=True, exist_ok=True)
+        if resumes:
+            with tarfile.open(out / "logs.tar.gz") as archive:
+                archive.extractall(logs, filter="data")
+            self.verdicts = json.loads((logs / "verdicts.json").read_text())
+
+    def verdict(self, job):
+        return self.verdicts.get(job.name, ["not run"])[0]
+
+    def __call__(self, job):
+        start = time.monotonic()
+        if start >= self.deadline or (job is not BUILD and self.verdict(job) in ("ok", "FAILED")):
+            return
+        arguments = [each.replace("{logs}", str(self.logs)) for each in job.arguments]
+        with (self.logs / f"{job.name}.log").open("w") as log:
+            process = subprocess.Popen(
+                [sys.executable, "-u", "-m", *arguments],
+                cwd=ROOT,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+            try:
+                verdict = (
+                    "FAILED" if process.wait(min(job.seconds, self.deadline - start)) else "ok"
+                )
+            except subprocess.TimeoutExpired:
+                verdict = OUT_OF_TIME
+            finally:
+                if process.poll() is None:
+                    os.killpg(process.pid, signal.SIGKILL)  # with its ranks
+        with self._lock:
+            self.verdicts[job.name] = verdict, round(time.monotonic() - start)
+            print(f"{job.name:<20}{verdict:<13}{self.verdicts[job.name][1]:4} s", flush=True)
+            self.save()
+
+    def save(self):
+        (self.logs / "verdicts.json").write_text(json.dumps(self.verdicts))
+        with tarfile.open(self.out / "partial", "w:gz") as archive:
+            archive.add(self.logs, ".")
+        (self.out / "partial").replace(self.out / "logs.tar.gz")
+        (self.out / "report.md").write_text(self.report())
+
+    def report(self):
+        lines = [f"# {torch.cuda.get_device_name()}, torch {torch.__version__}", ""]
+        if stand_in.is_active():
+            lines += [
+                "A rehearsal. No kernel ran, so tests of values fail and times mean nothing.",
+                "",
+            ]
+        lines += ["| Job | Verdict | Seconds | Tests |", "|---|---|---|---|"]
+        details = []
+        for job in [BUILD, *jobs_of(STAGES)]:
+            path = self.logs / f"{job.name}.log"
+            log = path.read_text(errors="replace") if path.exists() else ""
+            outcomes = re.findall(r"^(tests/\S+::.*?) (PASSED|FAILED)\b", log, re.M)
+            failed = [f"- `{test}`" for test, outcome in outcomes if outcome == "FAILED"]
+            passed = f"{len(outcomes) - len(failed)} of {len(outcomes)} passed" if outcomes else ""
+            seconds = self.verdicts.get(job.name, ["", ""])[1]
+            lines.append(f"| {job.name} | {self.verdict(job)} | {seconds} | {passed} |")
+            if shown := failed or re.findall(r"^(?:\w+: torch .*\n(?:.*\n)?)?\|.*", log, re.M):
+                details += ["", f"## {job.name}", "", *shown]
+        return "\n".join([*lines, *details, ""])
 
 
-def run_tests(job):
-    """Those that no earlier job has."""
-
-    def selection(paths, size):
-        files = " or ".join(Path(path).name or "test" for path in paths.split())
-        return f"(({files}) and cuda{size or ''})"
-
-    earlier = list(TESTS.values())[: list(TESTS).index(job)]
-    chosen = [f"not {selection(*each)}" for each in earlier]
-    chosen += [] if TESTS[job][1] is None else [selection(*TESTS[job])]
-    options = "-v", "--tb=short", "-m", "gpu", "-k", " and ".join(chosen), "-p", "no:cacheprovider"
-    return run(job, "-m", "pytest", *options, seconds=TEST_SECONDS)
+def jobs_of(stages):
+    return [job for stage in stages for step in STAGES[stage] for job in step]
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("stages", nargs="*", help=f"of {', '.join(STAGES)}; all by default")
+    parser.add_argument("--minutes", type=float, default=9.5, help="after which it stops")
+    parser.add_argument("--resume", action="store_true", help="skip the jobs that ended in --out")
+    parser.add_argument("--out", type=Path, default=ROOT / "build" / "gpu")
+    args = parser.parse_args()
+    if unknown := set(args.stages) - set(STAGES):
+        parser.error(f"there is no stage {min(unknown)!r}; pick from {', '.join(STAGES)}")
+    if args.resume and not (args.out / "logs.tar.gz").exists():
+        parser.error(f"{args.out} has no logs.tar.gz to resume from; leave out --resume")
     if not torch.cuda.is_available():
-        sys.exit("there is no CUDA device; `make test` runs everything that needs none")
-    jobs = sys.argv[1:] or [*TESTS, *BENCHMARKS]
-    OUT.mkdir(parents=True, exist_ok=True)
-    passed = [run("build", "-m", "fused_gather", "info")]
-    with ThreadPoolExecutor(max(1, len(os.sched_getaffinity(0)) * 3 // 4)) as pool:
-        passed += pool.map(run_tests, [job for job in jobs if job in TESTS])
-    for job in (job for job in jobs if job not in TESTS):
-        passed.append(run(job, "-m", *BENCHMARKS[job], "--out", OUT))
-    print(f"Logs and figures are in {OUT}")
-    sys.exit(not all(passed))
+        sys.exit("there is no CUDA device; to rehearse, put `python -m tests.stand_in` in front")
+    os.environ.setdefault(
+        "TORCH_CUDA_ARCH_LIST", "{}.{}".format(*torch.cuda.get_device_capability())
+    )
+    stages = args.stages or list(STAGES)
+    with tempfile.TemporaryDirectory() as logs:
+        run = Run(args.out, Path(logs), args.minutes * 60, args.resume)
+        run(BUILD)
+        with ThreadPoolExecutor(max(1, len(os.sched_getaffinity(0)) * 3 // 4)) as pool:
+            for step in (step for stage in stages for step in STAGES[stage]):
+                list(pool.map(run, step))
+    verdicts = {run.verdict(job) for job in [BUILD, *jobs_of(stages)]}
+    more = "; --resume runs what is left" if verdicts - {"ok", "FAILED"} else ""
+    print(f"See {args.out / 'report.md'}{more}")
+    sys.exit(verdicts != {"ok"})
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Torch's private names. One that has moved fails where it is used, and not at import."""
 
+import functools
 import pkgutil
 from typing import Any, NoReturn
 
@@ -35,6 +36,7 @@ def inductor(path: str) -> Any:
     return find(f"torch._inductor.{path}")
 
 
+@functools.cache
 def symmetric_memory() -> Any:
     """Its import defines the pipelines' ops."""
     return find("torch.distributed._symmetric_memory")
