@@ -38,6 +38,7 @@ def inductor(path: str) -> Any:
     return find(f"torch._inductor.{path}")
 
 
+@functools.cache
 def symmetric_memory() -> Any:
     """Its import defines the pipelines' ops."""
     return find("torch.distributed._symmetric_memory")
