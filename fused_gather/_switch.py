@@ -29,7 +29,8 @@ def enable(*, exchange_sizes: bool = False, keep_sharded: bool = False) -> None:
         exchange_sizes: Whether `DTensor.from_local` without a shape asks its peers for their
             lengths instead of guessing. That makes it a collective, for eager mode only.
         keep_sharded: Whether plans that `parallelize_module` applies from now on return a DTensor
-            wherever a plain shard would lose the whole's length.
+            wherever a plain shard would lose the whole's length. In those modules' forward passes
+            a plain tensor that meets a DTensor counts as replicated.
 
     Example:
         fused_gather.enable(keep_sharded=True)
