@@ -95,7 +95,7 @@ class Call:
     @property
     def moves(self) -> list[tuple[Any, Any]]:
         """Each positional tensor, and the spec that torch's plan would run the op on."""
-        tensors = [x for x in names.pytree.tree_leaves(self.args) if isinstance(x, Tensor)]
+        tensors = specs.tensors_in(self.args)
         schema = self.plan.redistribute_schema if self.plan.needs_redistribute else None
         if schema is None:
             return [(each, each._spec) for each in tensors if isinstance(each, DTensor)]

@@ -10,6 +10,9 @@ from fused_gather._dtensor import specs
 from fused_gather._dtensor.call import Call
 from fused_gather._torch import lazy_views, names
 
+# Whether a graph may hold such an op.
+was_traced = False
+
 
 def drops_flags(op: Any) -> bool:
     """Views keep the flag, and a pointwise op's operands come without one."""
@@ -22,6 +25,8 @@ def is_complex(call: Call) -> bool:
 
 def run(call: Call) -> Any:
     """Carries the plan out too: torch would cache it, and its key does not hold the flag."""
+    global was_traced
+    was_traced |= names.are_we_tracing()
     op, args, kwargs, dispatcher = call.op, call.args, call.kwargs, DTensor._op_dispatcher
     with lazy_views.honoured():
         plan = call.proceed()
@@ -35,3 +40,9 @@ def run(call: Call) -> Any:
             op, args, kwargs, call.mesh, plan, results, True, is_in_place, has_out
         )
     return dispatcher.wrap(results, plan.output_spec)
+
+
+def run_checked(mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    """A graph's first call runs under a dispatch mode of torch's, which loses the flags too."""
+    with lazy_views.honoured():
+        return mode.__torch_dispatch__(op, types, args, kwargs)

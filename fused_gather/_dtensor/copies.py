@@ -126,7 +126,8 @@ def is_view_of_one(call: Call) -> bool:
 
 def view_again(call: Call) -> Any:
     copy, results = _copies[id(call.args[0]._local_tensor)], call.again_on(_unlinked)
-    if (further := _copy_of(specs.dtensors_in(results)[0])) is None:
+    views = specs.dtensors_in(results)
+    if not views or (further := _copy_of(views[0])) is None:
         _register(results, copy)
     else:  # this view was gathered too
         while further.parent is not None:

@@ -35,12 +35,14 @@ def run_by_kind(call: Call) -> Any:
     )
 
 
-def may_write_to_copies(call: Call) -> bool:
+def writes_to_copies(call: Call) -> bool:
     """Two of the targets may share memory, which their gathered copies would not."""
-    tensors = call.args[0] if call.name.endswith("_") and len(call.args[0]) > 1 else ()
-    return any(
-        isinstance(x, DTensor) and (specs.terms_of(x._spec) or copies.is_copy(x)) for x in tensors
-    )
+    return copies.exist(call) and len(call.args[0]) > 1 and any(map(copies.is_copy, call.written))
+
+
+def writes_to_terms(call: Call) -> bool:
+    """The same holds of partial sums, which are summed into copies."""
+    return len(call.args[0]) > 1 and any(map(specs.terms_of, call.written))
 
 
 def run_in_turn(call: Call) -> Any:
@@ -49,7 +51,7 @@ def run_in_turn(call: Call) -> Any:
 
 def _run_parts(call: Call, parts: list[list[int]]) -> Any:
     """One call for each list of indices."""
-    tensors, calls, results = call.args[0], [], {}
+    tensors, calls = call.args[0], []
     for part in parts:
         changes: dict[str, Any] = {}
         is_plain = specs.is_plain(tensors[part[0]])
@@ -63,6 +65,7 @@ def _run_parts(call: Call, parts: list[list[int]]) -> Any:
         if is_plain and specs.dtensors_in(call.given | changes):
             return call.proceed()  # a plain tensor meets a DTensor after all
         calls.append((part, changes))
+    results: dict[int, Any] = {}
     for part, changes in calls:
         results |= dict(zip(part, call.again(**changes) or (), strict=False))
     return [results[i] for i in range(len(tensors))] if call.op._schema.returns else None

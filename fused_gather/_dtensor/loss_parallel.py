@@ -34,7 +34,7 @@ def is_smoothing(call: Call) -> bool:
 def log_softmax_backward(call: Call) -> Any:
     grad, output, dim, dtype = call.args
     grad = specs.place(grad, output.placements)
-    total = specs.gather(grad.sum(dim, True), [])._local_tensor
+    total = specs.gather(aten.sum(grad, [dim], True), [])._local_tensor
     local = torch.addcmul(grad._local_tensor, output._local_tensor.exp(), total, value=-1)
     return specs.wrap(local.to(dtype), call.mesh, output.placements, output.shape)
 

@@ -40,7 +40,7 @@ def _is_operand(value: Any) -> bool:
 
 
 def _has_one(call: Call) -> bool:
-    return any(map(_is_operand, names.pytree.tree_leaves((call.args, call.kwargs))))
+    return any(map(_is_operand, specs.tensors_in([call.args, call.kwargs])))
 
 
 def _is_traced_safely(call: Call) -> bool:
@@ -53,7 +53,7 @@ def _is_traced_safely(call: Call) -> bool:
     if (node := names.current_fx_node()) is None:
         return True
     operands = [each.meta.get("example_value") for each in node.all_input_nodes]
-    return _is_torchs(node) and not any(map(_is_operand, names.pytree.tree_leaves(operands)))
+    return _is_torchs(node) and not any(map(_is_operand, specs.tensors_in(operands)))
 
 
 def _is_torchs(node: fx.Node) -> bool:

@@ -59,7 +59,7 @@ RULES = [
     # Which operands may meet, and which share memory.
     _each_call(scalars.READS, scalars.needs_other_ranks, scalars.refuse),
     _each_call(lists.takes_lists, lists.is_mixed, lists.run_by_kind),
-    _each_call(lists.takes_lists, lists.may_write_to_copies, lists.run_in_turn),
+    _each_call(lists.takes_lists, lists.writes_to_copies, lists.run_in_turn),
     _each_call(writes.is_write, scalars.change_a_plain_tensor, scalars.run_on_values),
     _each_call(_any, plain_operands.count_as_replicated, plain_operands.replicate),
     _each_call(loss_parallel.SMOOTHING, loss_parallel.is_smoothing, plain_operands.replicate),
@@ -82,6 +82,7 @@ RULES = [
     Rule({names.check_linalg_errors}, always, fallback.run_whole_silently),
     Rule(randomness.FILLS, randomness.is_untracked, randomness.fill),
     Rule(lists.REDUCTIONS, lists.has_awkward_term, lists.run_one_by_one),
+    Rule(lists.takes_lists, lists.writes_to_terms, lists.run_in_turn),
     Rule(writes.FILLS, writes.is_to_partial_sum, writes.fill_partial_sum),
     Rule(writes.is_nonlinear, writes.is_to_partial_sum, fallback.run_whole),
     Rule(_VIEWS, views.merges_symbolic_length, fallback.run_whole),
@@ -140,8 +141,11 @@ def before_decomposing(
 def find_dispatch_rule(original: Callable[..., Any], registered: Any, kind: type) -> Any:
     """A `register_torch_dispatch` rule is the one hook that comes before DTensor's dispatcher. This
     is one for each op that has none."""
-    rule = original(registered, kind)
-    return _before_dispatcher if rule is None and kind is DTensor else rule
+    if (rule := original(registered, kind)) is not None:
+        return rule
+    if conjugates.was_traced and kind is names.FirstCallMode:
+        return conjugates.run_checked
+    return _before_dispatcher if kind is DTensor else None
 
 
 def _before_dispatcher(kind: type, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
@@ -149,6 +153,7 @@ def _before_dispatcher(kind: type, op: Any, types: Any, args: Any, kwargs: Any) 
 
 
 compiler.never_compile(_before_dispatcher)
+compiler.never_compile(conjugates.run_checked)
 
 
 def plan_or_run(

@@ -17,6 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
+from fused_gather._dtensor import specs
 from fused_gather._torch import compiler, names
 
 _KEY = "fused_gather.scope"
@@ -40,8 +41,10 @@ class Scope(TorchFunctionMode):
     def __init__(self, mesh: DeviceMesh) -> None:
         super().__init__()
         self.mesh = mesh
-        # Outside a compiled graph: the saved-tensor hooks and autograd's count of nodes on entry.
-        self._entry: tuple[Any, int] | None = None
+        # These two are set on entry, unless that was traced. Autograd's count of nodes by then:
+        self._first_node: int | None = None
+        # The hook that packed saved tensors by then, and the last one that we have followed.
+        self._packers: tuple[Any, ...] = (None,)
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """The scope is off meanwhile."""
@@ -49,7 +52,7 @@ class Scope(TorchFunctionMode):
         if name in _COMPUTE_NOTHING:
             return function(*args, **kwargs)
         is_in_place = name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__"))
-        targets = _tensors_in([args[0] if is_in_place and args else kwargs.get("out")])
+        targets = specs.tensors_in([args[0] if is_in_place and args else kwargs.get("out")])
         # A plain tensor stays one, so what is written to it must be whole.
         is_plain = len(targets) > 0 and not any([isinstance(x, DTensor) for x in targets])
         convert = _whole if is_plain else self._replicated
@@ -76,7 +79,7 @@ class Scope(TorchFunctionMode):
 
     def _takes(self, args: Any, kwargs: Any) -> bool:
         """A DTensor of another mesh, such as FSDP2's, may be among ranks with different inputs."""
-        found = [x for x in _tensors_in([*args, *kwargs.values()]) if isinstance(x, DTensor)]
+        found = [x for x in specs.tensors_in([*args, *kwargs.values()]) if isinstance(x, DTensor)]
         return len(found) > 0 and all([x.device_mesh == self.mesh for x in found])
 
     def _call_eagerly(self, function: Any, args: Any, kwargs: Any) -> Any:
@@ -86,7 +89,7 @@ class Scope(TorchFunctionMode):
         self._follow_checkpoint()
         if name in _COMPUTE_NOTHING or not self._takes(args, kwargs):
             return function(*args, **kwargs)
-        first = names.next_sequence_number() if self._entry is None else self._entry[1]
+        first = names.next_sequence_number() if self._first_node is None else self._first_node
         # The plain tensors that an op makes for itself are alike on all ranks too.
         dispatcher = DTensor._op_dispatcher
         before, dispatcher._allow_implicit_replication = (
@@ -110,24 +113,24 @@ class Scope(TorchFunctionMode):
             with self:
                 return function(*args, **kwargs)
         scope = copy.copy(self)  # a module may be running on several threads
-        scope._entry = names.saved_tensors_hooks(True), names.next_sequence_number()
+        scope._first_node = first = names.next_sequence_number()
+        scope._packers = (names.saved_tensors_hooks(True) or (None,))[:1]
         with scope:
             result = function(*args, **kwargs)
-        scope._claim(names.pytree.tree_leaves(result), scope._entry[1])
+        scope._claim(names.pytree.tree_leaves(result), first)
         return result
 
     def _follow_checkpoint(self) -> None:
         """A checkpoint that starts in the scope recomputes when one of its tensors is unpacked."""
-        hooks = names.saved_tensors_hooks(True)
-        if hooks is None or getattr(hooks[1], "func", None) == self.run:
+        if (hooks := names.saved_tensors_hooks(True)) is None or hooks[0] in self._packers:
             return
-        if self._entry is None or hooks != self._entry[0]:
-            names.pop_saved_tensors_hooks()
-            names.push_saved_tensors_hooks(hooks[0], functools.partial(self.run, hooks[1]))
+        self._packers = (*self._packers[:1], hooks[0])
+        names.pop_saved_tensors_hooks()
+        names.push_saved_tensors_hooks(hooks[0], functools.partial(self.run, hooks[1]))
 
     def _claim(self, results: list[Any], first: int) -> None:
         """Marks the nodes that lead to these results, from the one of that number on."""
-        nodes = [x.grad_fn for x in _tensors_in(results)]
+        nodes: list[Any] = [x.grad_fn for x in specs.tensors_in(results)]
         while nodes:
             node = nodes.pop()
             if node is None or node._sequence_nr() < first or _KEY in node.metadata:
@@ -155,16 +158,6 @@ def mesh_of(node: Any) -> DeviceMesh | None:
     return node.metadata.get(_KEY)
 
 
-def _tensors_in(values: Any) -> list[Tensor]:
-    found = []
-    for value in values:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif isinstance(value, (list, tuple)):
-            found += _tensors_in(value)
-    return found
-
-
 def _map(convert: Callable[[Tensor], Tensor], value: Any) -> Any:
     if isinstance(value, Tensor):
         return convert(value)
@@ -184,7 +177,7 @@ def enter_in_forward(module: nn.Module, scope: Scope) -> None:
         return
     if not scopes:
         vars(module)["_fused_gather_forward"] = module.forward
-        module.forward = types.MethodType(_forward_of(type(module)), module)
+        module.forward = types.MethodType(_forward_of(type(module)), module)  # type: ignore[arg-type]
     vars(module)["_fused_gather_scopes"] = (*scopes, scope)
 
 
@@ -196,7 +189,7 @@ def _forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 @functools.cache
-def _forward_of(kind: type[nn.Module]) -> Any:
+def _forward_of(kind: Any) -> Any:
     """Dynamo keeps its graphs, and which sizes have varied, by the code object and its name."""
     code = _forward.__code__.replace(co_name=f"{kind.__name__}_forward")
     function: Any = types.FunctionType(code, globals(), "forward")

@@ -49,8 +49,21 @@ def as_dims(tensor: DTensor, dims: int | Sequence[int]) -> list[int]:
     return [dim % max(tensor.dim(), 1) for dim in ([dims] if isinstance(dims, int) else dims)]
 
 
+def tensors_in(values: Any) -> list[Tensor]:
+    """Also in lists, tuples and dicts. This runs for each op, where a pytree would be slow."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += tensors_in(value)
+        elif isinstance(value, dict):
+            found += tensors_in(value.values())
+    return found
+
+
 def dtensors_in(*values: Any) -> list[DTensor]:
-    return [each for each in names.pytree.tree_leaves(values) if isinstance(each, DTensor)]
+    return [each for each in tensors_in(values) if isinstance(each, DTensor)]
 
 
 def specs_in(*values: Any) -> list[Any]:

@@ -89,6 +89,9 @@ install_guard = find("torch._dynamo.guards:install_guard")
 allow_side_effects = find(
     "torch._dynamo.utils:_disable_side_effect_safety_checks_for_current_subtracer"
 )
+FirstCallMode = find(
+    "torch._functorch._aot_autograd.runtime_wrappers:_AnalyzeCustomOpInputOutputMode"
+)
 function_modes = find("torch.overrides:_get_current_function_mode_stack")
 print_op = find("torch:ops.aten._print.default")
 assert_async = find("torch:_assert_async")

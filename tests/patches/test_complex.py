@@ -45,8 +45,7 @@ def test_conjugates_survive(world):
 @on_ranks(2, paths=("staged",))
 def test_compiled_and_then_eager(world):
     fused_gather.enable()
-    # Torch gets a compiled pinv wrong at its first call, on plain tensors too.
-    for function in FUNCTIONS[1:4]:
+    for function in FUNCTIONS[:4]:
         compiled = torch.compile(function, backend="aot_eager", dynamic=False, fullgraph=True)
         for each in (compiled, function):
             check(world, each, function, Shard(1), 5)

@@ -28,32 +28,21 @@ VIEWS = [
 ]
 WRITES = [
     *("a.mul_(2)", "a.add_(1)", "a.add_(b * 1)", "a.mul_(b.detach().cos())", "a.copy_(b * 2)"),
-    *(
-        "a.fill_(3)",
-        "a.zero_()",
-        "a.clamp_(min=0.1)",
-        "a.masked_fill_(a > 0.3, -1)",
-        "a.sub_(b.sum())",
-    ),
+    *("a.fill_(3)", "a.zero_()", "a.clamp_(min=0.1)", "a.masked_fill_(a > 0.3, -1)"),
+    "a.sub_(b.sum())",
     *("a.__setitem__(slice(1, 3), 5)", "a.__setitem__(-1, b.mean())", "a.__setitem__(at, 2)"),
     *("a.index_add_({d}, at, a.index_select({d}, at).sin())", "a.index_fill_({d}, at, 4)"),
-    *("torch.add(b.detach().expand_as(a) * 1, 1, out=a.detach())", "torch._foreach_add_([a, b], 1.5)"),
+    "torch.add(b.detach().expand_as(a) * 1, 1, out=a.detach())",
+    "torch._foreach_add_([a, b], 1.5)",
     *("a.__setitem__(a.detach() > 0.3, b.sum())", "a.cumsum_({d})"),
 ]
 OTHERS = [
-    *(
-        "a.sum({d})",
-        "a.mean({d})",
-        "a.amax({d})",
-        "a.sum()",
-        "a.mean()",
-        "a.max()",
-        "a.cumsum({d})",
-    ),
-    *("a.mean({d}, True)", "a.square().sum({d}, True)", "a.softmax({d})", "a.flip({d})", "a + 1"),
-    *("a * b", "a + b", "a.sin()", "a.reshape(-1) * 2", "a.flatten(0, 1) * 2", "a.clone()"),
-    *("torch.cat([a, b], {d})", "a @ b.mT", "a.index_select({d}, at)", "a.logsumexp({d})"),
-    *("move(a, {d})", "move(a, {d}).transpose({d}, {e}).reshape(-1) + 1", "a.argmax({d}) * 1.0"),
+    *("a.sum({d})", "a.mean({d})", "a.amax({d})", "a.sum()", "a.mean()", "a.max()"),
+    *("a.cumsum({d})", "a.mean({d}, True)", "a.square().sum({d}, True)", "a.softmax({d})"),
+    *("a.flip({d})", "a + 1", "a * b", "a + b", "a.sin()", "a.reshape(-1) * 2"),
+    *("a.flatten(0, 1) * 2", "a.clone()", "torch.cat([a, b], {d})", "a @ b.mT"),
+    *("a.index_select({d}, at)", "a.logsumexp({d})", "move(a, {d})"),
+    *("move(a, {d}).transpose({d}, {e}).reshape(-1) + 1", "a.argmax({d}) * 1.0"),
 ]
 
 
