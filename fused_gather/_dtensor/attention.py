@@ -3,11 +3,11 @@
 import math
 from typing import Any
 
-import torch
 from torch.distributed.tensor import DTensor
 
 from fused_gather._dtensor import fallback, specs
 from fused_gather._dtensor.call import Call
+from fused_gather._torch import names
 
 _HEADS = 1
 
@@ -18,8 +18,7 @@ def is_attention(op: Any) -> bool:
 
 def is_context_parallel() -> bool:
     """Whether torch's own `context_parallel()` is on, whose shards need not be in order."""
-    flash = torch.ops.aten._scaled_dot_product_flash_attention.default
-    return flash in DTensor._op_dispatcher._custom_op_handlers
+    return names.flash_attention in DTensor._op_dispatcher._custom_op_handlers
 
 
 def lacks_ring(call: Call) -> bool:
