@@ -1,6 +1,7 @@
 """Exact-size collectives for unevenly sharded tensors, in eager mode and under torch.compile."""
 
 from fused_gather._all_to_all import all_to_all_ragged, all_to_all_unpad
+from fused_gather._attention import attention
 from fused_gather._batch import gather_batch, gather_samples
 from fused_gather._gather import gather_ragged, gather_unpad, take_shard
 from fused_gather._matmul import gather_matmul, matmul_reduce_scatter
@@ -12,6 +13,7 @@ __version__ = "0.1.0"
 __all__ = [
     "all_to_all_ragged",
     "all_to_all_unpad",
+    "attention",
     "disable",
     "enable",
     "enabled",

@@ -59,6 +59,15 @@ def check_dim(tensor: Tensor, dim: int) -> None:
         )
 
 
+def autocast(tensors: list[Tensor]) -> list[Tensor]:
+    """Cast as autocast would for a matmul, so that the narrower dtype is what travels."""
+    device = tensors[0].device.type
+    if device == "meta" or not torch.is_autocast_enabled(device):
+        return tensors
+    eligible = torch.float16, torch.bfloat16, torch.float32
+    return [x.to(torch.get_autocast_dtype(device)) if x.dtype in eligible else x for x in tensors]
+
+
 def check_grad(grad: str) -> None:
     if grad not in ("sum", "slice"):
         raise ValueError(f"grad is {grad!r}; use 'sum' or 'slice'")

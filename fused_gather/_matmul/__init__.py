@@ -101,15 +101,11 @@ def matmul_reduce_scatter(
 def _checked_operands(
     tensor: Tensor, dim: int, size: int | None, weights: Sequence[Tensor]
 ) -> list[Tensor]:
-    """Cast as autocast would for a matmul, so that the narrower dtype is what travels."""
     operands = [tensor, *weights]
     for operand in operands:
         _arguments.check_tensor(operand)
     _arguments.check_dim(tensor, dim)
-    if tensor.device.type != "meta" and torch.is_autocast_enabled(tensor.device.type):
-        dtype = torch.get_autocast_dtype(tensor.device.type)
-        eligible = torch.float16, torch.bfloat16, torch.float32
-        operands = [x.to(dtype) if x.dtype in eligible else x for x in operands]
+    operands = _arguments.autocast(operands)
     tensor = operands[0]
     shape = list(tensor.shape) if size is None else shape_with(tensor.shape, dim, size)
     for weight in operands[1:]:

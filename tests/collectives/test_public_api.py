@@ -29,6 +29,10 @@ SIGNATURES = {
     ),
     "gather_matmul": "(shard, dim, size, weights, group=None, *, overlap=False)",
     "matmul_reduce_scatter": "(tensor, weight, dim, group=None, *, op='sum', overlap=False)",
+    "attention": (
+        "(query, key, value, size, group=None, *, key_size=None, attn_mask=None, dropout_p=0.0, "
+        "is_causal=False, scale=None, attend=None)"
+    ),
     "enable": "(*, exchange_sizes=False, keep_sharded=False)",
     "disable": "()",
     "is_enabled": "()",

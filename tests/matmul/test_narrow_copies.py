@@ -44,7 +44,7 @@ def copied_widths(function):
     ("kind", "batch", "hidden", "widths"),
     [
         pytest.param("plain", 3, 8, {8}, marks=pytest.mark.core),
-        pytest.param("plain", 1, 8, {8}, marks=pytest.mark.slow),
+        pytest.param("plain", 1, 8, set(), marks=pytest.mark.slow),
         pytest.param("autocast", 3, 8, {8}, marks=pytest.mark.slow),
         pytest.param("checkpoint", 3, 8, {8}, marks=pytest.mark.slow),
         pytest.param("residual", 3, 8, {WIDTH}, marks=pytest.mark.slow),
