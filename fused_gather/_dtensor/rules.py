@@ -57,7 +57,7 @@ RULES = [
     Rule(COMPOSITES, linear.is_local, linear.on_own_shard),
 
     # Which operands may meet, and which share memory.
-    _each_call(scalars.READS, scalars.needs_other_ranks, scalars.refuse),
+    _each_call(scalars.READS, scalars.needs_other_ranks, scalars.gather_or_refuse),
     _each_call(lists.takes_lists, lists.is_mixed, lists.run_by_kind),
     _each_call(lists.takes_lists, lists.writes_to_copies, lists.run_in_turn),
     _each_call(writes.is_write, scalars.change_a_plain_tensor, scalars.run_on_values),

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from fused_gather._dtensor import copies, fallback, specs
+from fused_gather._dtensor import copies, fallback, scope, specs
 from fused_gather._dtensor.call import Call
 from fused_gather._torch import names
 
@@ -20,13 +20,12 @@ def needs_other_ranks(call: Call) -> bool:
     return is_apart and specs.is_ours(tensor) and names.guard_or_false(tensor.numel() == 1)
 
 
-def refuse(call: Call) -> Any:
-    # All ranks run a graph, so there none can be left waiting.
-    if names.are_we_tracing():
+def gather_or_refuse(call: Call) -> Any:
+    # All ranks run a graph, or an op such as one_hot that reads a maximum, so none is left waiting.
+    if names.are_we_tracing() or scope.is_running_op.get():
         return run_on_values(call)
-    why = "is a gathered view of a tensor that has changed since, and so " * copies.is_stale(
-        call.args[0]
-    )
+    is_stale = copies.is_stale(call.args[0])
+    why = "is a gathered view of a tensor that has changed since, and so " if is_stale else ""
     raise RuntimeError(
         f"item() ({call.op}) cannot read {fallback.describe(call.inputs)}, which {why}needs other "
         "ranks' values; call full_tensor() on all ranks, and read its result on any"
