@@ -1,5 +1,5 @@
 # Each target sets up its own environment, one for each version of torch.
-TORCH ?= 2.11.0
+TORCH ?= 2.16.0
 PYTHON ?= python3
 VENV := .venv-$(TORCH)
 BIN := $(VENV)/bin
@@ -38,6 +38,7 @@ bench: $(VENV)/ready
 	$(BIN)/python -m bench.pipelines
 	$(BIN)/python -m bench.training
 	$(BIN)/python -m bench.generation
+	$(BIN)/python -m tests.stand_in $(BIN)/python -m bench.lengths
 
 # Installs nothing, so needs no network: PYTHON must have torch, pytest, cmake and ninja.
 gpu:

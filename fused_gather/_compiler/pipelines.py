@@ -134,11 +134,13 @@ def _fuse_consumers(wait: fx.Node) -> None:
         return
 
     builder, (matrix, num_ranks, name) = Builder(wait.graph), start.args
+    for each in matmuls:
+        _hoist(each.all_input_nodes[1], start)
     if names.is_symbolic(size := value(wait).size(0)):
-        slot_rows = builder.call(wait, aten.sym_size.int, matrix, 0)
-        size = builder.call(wait, operator.mul, slot_rows, num_ranks)
+        slot_rows = builder.call(start, aten.sym_size.int, matrix, 0)
+        size = builder.call(start, operator.mul, slot_rows, num_ranks)
     shard, weights = builder.chain(wait, matrix, *_AS_4D), [each.args[1] for each in matmuls]
-    fused = builder.call(wait, ops._pipelined_gather_matmul.default, shard, size, weights, name)
+    fused = builder.call(start, ops._pipelined_gather_matmul.default, shard, size, weights, name)
     # The wait keeps the op alive on a rank that needs none of its results.
     steps = [[(wait.target,), (aten.squeeze.dims, [1, 2])]]
     steps += [[(aten.squeeze.dims, [0, 2])]] * len(matmuls)
@@ -147,7 +149,17 @@ def _fuse_consumers(wait: fx.Node) -> None:
         old.replace_all_uses_with(new)
         wait.graph.erase_node(old)
     wait.graph.erase_node(start)
-    names.inductor("pattern_matcher:stable_topological_sort")(wait.graph)
+
+
+def _hoist(node: fx.Node, before: fx.Node) -> None:
+    """With all that it needs. The collective itself stays in its place among the others."""
+    needed, left = set(), [node]
+    while left:
+        if (each := left.pop()) > before and each not in needed:
+            needed.add(each)
+            left += each.all_input_nodes
+    for each in sorted(needed):
+        before.prepend(each)
 
 
 def _terms(node: fx.Node) -> list[fx.Node] | None:

@@ -54,8 +54,8 @@ _ESTIMATES = "scheduling our collectives by measured times"
 
 # fmt: off
 PATCHES = [
-    Patch("compile", "equal_inputs", Wrap(
-        "torch._functorch.partitioners:fx_graph_cse", "fx_g, ...", passes.merge_like_identities)),
+    Patch("compile", "equal_inputs", Rebind(
+        "torch._functorch.compile_utils:fx_graph_cse", "fx_g, ...", passes.merge_like_identities)),
     Patch("compile", "backward_collective", Setting(
         "torch._functorch.config:joint_custom_pass", hooks.BeforePartition, hooks.unchain)),
     Patch("compile", "pipeline_order", Wrap(
@@ -87,8 +87,6 @@ PATCHES = [
     Patch("compile", "gpu_loops", Wrap(
         f"{_INDUCTOR}.tiling_utils:get_pw_red_splits", "n, pointwise_numel, ...",
         tiling.split_with_like_forms), saves="GPU code for some symbolic lengths", before=(2, 12)),
-    Patch("freezing", "frozen_equal_inputs", Wrap(
-        f"{_INDUCTOR}.freezing:fx_graph_cse", "fx_g, ...", passes.merge_like_identities)),
     Patch("freezing", "frozen_weights", Wrap(
         f"{_INDUCTOR}.constant_folding:ConstantFolder._deduce_value", "self, node",
         passes.never_fold)),

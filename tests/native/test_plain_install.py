@@ -41,7 +41,9 @@ def venv(tmp_path):
 
 
 def test_the_demo_runs(venv):
-    venv.run("pip", "install", "--no-compile", "torch==2.13.0")
+    """On a CPU build, of a version between the two that CI otherwise has."""
+    install = "pip install --no-compile torch==2.13.0+cpu"
+    venv.run("sh", "-c", f"{install} || {install} --index-url https://download.pytorch.org/whl/cpu")
     venv.run("pip", "install", f"git+file://{venv.checkout}")
     assert "[batch, 4, s, 8]" in venv.run("python", "-m", "fused_gather", "demo")
 

@@ -1,11 +1,17 @@
 """When one of torch's private names moves, only the feature that needs it fails."""
 
+import ast
 import re
 import sys
 
 import pytest
+import torch
+from torch._inductor.scheduler import SchedulerNode
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Replicate
 
 from tests.support.programs import ROOT, output_of
+from tests.support.world import on_ranks
 
 # Hides names from fused_gather alone: torch itself would have moved with them.
 PROGRAM = """
@@ -58,3 +64,53 @@ def test_private_names_stay_in_one_folder():
     files.remove(ROOT / "fused_gather/_patches/table.py")
     assert len(files) > 20
     assert [path.name for path in files if private.search(path.read_text())] == []
+
+
+def private_attributes():
+    """Those that our code reads from an object, and does not define itself."""
+    read, own = set(), {"_asdict", "_fields"}  # a named tuple's are public
+    for path in ROOT.glob("fused_gather/**/*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.FunctionDef):
+                own.add(node.name)
+            elif isinstance(node, ast.Attribute):
+                owner = ast.unparse(node.value)
+                if owner == "self" and isinstance(node.ctx, ast.Store):
+                    own.add(node.attr)
+                elif owner not in ("self", "ops") and "_torch" not in path.parts:
+                    read.add((owner, node.attr))
+            elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr"):
+                read.add(("", getattr(node.args[1], "value", "")))
+    ours = re.compile("_fused_gather|__")
+    found = {name for owner, name in read if re.match("_[a-z]", str(name)) and not ours.match(name)}
+    # Not where it may be torch's too.
+    return found - (own - {"_body"})
+
+
+@pytest.mark.core
+@on_ranks(1, paths=("staged",))
+def test_each_private_attribute_is_listed_and_exists(world):
+    dtensor = world.distribute(torch.ones(2, requires_grad=True), Replicate())
+    dispatcher = dtensor._op_dispatcher
+    of_objects = [
+        (dtensor, "_local_tensor _op_dispatcher _spec _version"),
+        (dtensor._spec, "_hash _hash_impl"),
+        (dispatcher, "_allow_implicit_replication _custom_op_handlers _random_ops"),
+        (dispatcher, "_dispatch_fast_path_python_tail _dispatch_get_local_results_slow_path"),
+        (dispatcher.sharding_propagator, "_propagate_tensor_meta_non_cached"),
+        (DeviceMesh("cpu", [0]), "_flatten_mapping _get_root_mesh"),
+        ((dtensor * 2).grad_fn, "_sequence_nr"),
+        (torch.ones(2).untyped_storage(), "_cdata"),
+        (torch.fx.Graph().placeholder("x"), "_erased"),
+        (torch._inductor.config, "_micro_pipeline_tp"),
+        (torch.ops.aten.mm.default, "_op_dk _schema"),
+        (torch.ops.aten, "_foreach_max _foreach_norm _index_put_impl_ _local_scalar_dense"),
+        (torch.ops.aten, "_log_softmax_backward_data _scaled_dot_product_flash_attention"),
+        (torch.ops.aten, "_scaled_mm _unsafe_view"),
+    ]
+    missing = [
+        name for each, names in of_objects for name in names.split() if not hasattr(each, name)
+    ]
+    assert missing == [] and "_body" in SchedulerNode._compute_attrs.__code__.co_names
+    listed = {name for _, names in of_objects for name in names.split()} | {"_body"}
+    assert private_attributes() == listed, private_attributes() ^ listed

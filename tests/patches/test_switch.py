@@ -168,9 +168,9 @@ def test_a_patch_that_cannot_apply_costs_only_its_feature(world):
             run()
             run()
         assert sum("results stay right" in str(each.message) for each in caught) == 1
-    with moved("torch._inductor.freezing.fx_graph_cse"):
+    with moved("torch._inductor.constant_folding.ConstantFolder._deduce_value"):
         run()
-        with config.patch(freezing=True), pytest.raises(Exception, match=r"freezing\.fx_graph_cse"):
+        with config.patch(freezing=True), pytest.raises(Exception, match="_deduce_value"):
             run()
     with moved("torch._inductor.comms.decide_global_ordering_of_comms"):
         fused_gather.enable()

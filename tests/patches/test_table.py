@@ -16,9 +16,10 @@ from fused_gather import _patches
 from fused_gather._ops import anchors
 from fused_gather._torch.patch import SwapCode, Wrap
 from tests.patches.scenarios import compiler, dtensor
+from tests.patches.scenarios.failures import FAILURES
 from tests.support import world as worlds
 from tests.support.programs import ROOT
-from tests.support.world import World, on_ranks
+from tests.support.world import World, on_ranks, on_the_stand_in
 
 pytestmark = pytest.mark.core
 
@@ -57,8 +58,11 @@ def run(world, patch, left_out=None):
 def check(world, index):
     patch = _patches.PATCHES[index]
     if patch.is_needed:  # first, in case torch keeps the function that it has once called
-        with pytest.raises((Exception, pytest.fail.Exception)):
+        with pytest.raises((Exception, pytest.fail.Exception)) as failure:
             run(world, patch, left_out=patch)
+        last = failure.traceback[-1]
+        found = f"{failure.typename}: {failure.value}\nat {str(last.statement).strip()}"
+        assert re.search(FAILURES[patch.test], found, re.DOTALL), found
     run(world, patch)
 
 
@@ -82,6 +86,13 @@ def test_it_fails_without_the_patch(index):
 @on_ranks(2, paths=("staged",))
 def test_two_ranks_fail_without_the_patch(world, index):
     check(world, index)
+
+
+@patches_for("stand-in")
+@on_the_stand_in
+def test_a_gpu_fails_without_the_patch(world, index):
+    with last_fake_rank(2):
+        check(world, index)
 
 
 def test_how_many_there_are():

@@ -1,9 +1,11 @@
 """A seeded slice of `make sweep`, with the ops that were once wrong."""
 
+import os
 import random
 
 import pytest
 
+from tests.support.programs import ROOT, output_of
 from tests.sweep.run import sweep
 
 ONCE_WRONG = ["any", "item", "nn.functional.conv1d", "nn.functional.cosine_embedding_loss"]
@@ -11,9 +13,14 @@ ONCE_WRONG = ["any", "item", "nn.functional.conv1d", "nn.functional.cosine_embed
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("compiled", "num_ranks", "size"), [(False, 4, 20), (True, 2, 8)])
-def test_each_op_is_right_or_refused(compiled, num_ranks, size):
+def test_each_op_is_right_or_refused(compiled, num_ranks, size, capsys):
+    # The commit's content, so that a rebase that changes nothing keeps its slice.
+    seed = os.environ.get("SWEEP_SEED") or output_of("git", "rev-parse", "HEAD:", cwd=ROOT)[:12]
+    with capsys.disabled():
+        print(f"\nSWEEP_SEED={seed}")
+
     def choose(names):
-        return [*random.Random(num_ranks).sample(sorted(names), size), *ONCE_WRONG]
+        return [*random.Random(f"{seed} {num_ranks}").sample(sorted(names), size), *ONCE_WRONG]
 
     found = list(sweep(choose, num_ranks, compiled, count=1 if compiled else 2))
     assert [each for each in found if each[1] in ("splits", "wrong", "raises")] == []
