@@ -57,7 +57,7 @@ RULES = [
     Rule(COMPOSITES, linear.is_local, linear.on_own_shard),
 
     # Which operands may meet, and which share memory.
-    _each_call(scalars.READS, scalars.needs_other_ranks, scalars.gather_or_refuse),
+    _each_call(scalars.READS, scalars.is_apart, scalars.run_on_values),
     _each_call(lists.takes_lists, lists.is_mixed, lists.run_by_kind),
     _each_call(lists.takes_lists, lists.writes_to_copies, lists.run_in_turn),
     _each_call(writes.is_write, scalars.change_a_plain_tensor, scalars.run_on_values),
@@ -114,6 +114,7 @@ RULES = [
     Rule(_is_view, views.moves_shards, views.view_moved_copy),
     Rule(_VIEWS, views.merges_uneven_pieces, fallback.run_whole),
     Rule(empty_shards.may_refuse, empty_shards.meets_one, fallback.run_whole_and_shard),
+    Rule(scalars.TESTS, scalars.leaves_terms, scalars.sum_up_result),
 ]
 # fmt: on
 

@@ -1,35 +1,51 @@
 """Reading a DTensor's one value. Scripts do that on one rank alone, so it must never wait."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
 
-from fused_gather._dtensor import copies, fallback, scope, specs
+from fused_gather._dtensor import copies, fallback, specs
 from fused_gather._dtensor.call import Call
 from fused_gather._torch import names
 
 aten = torch.ops.aten
+METHODS = "item", "is_nonzero", "__bool__", "__float__", "__int__", "__index__", "__complex__"
 READS = {aten._local_scalar_dense.default, aten.item.default, aten.is_nonzero.default}
+TESTS = {aten.any.default, aten.all.default}
 
 
-def needs_other_ranks(call: Call) -> bool:
-    tensor = call.args[0]
+def _needs_other_ranks(tensor: DTensor) -> bool:
     is_split = any(max(over) > 1 for over in specs.splits_of(tensor).values())
     is_apart = is_split or bool(specs.terms_of(tensor)) or copies.is_stale(tensor)
     return is_apart and specs.is_ours(tensor) and names.guard_or_false(tensor.numel() == 1)
 
 
-def gather_or_refuse(call: Call) -> Any:
-    # All ranks run a graph, or an op such as one_hot that reads a maximum, so none is left waiting.
-    if names.are_we_tracing() or scope.is_running_op.get():
-        return run_on_values(call)
-    is_stale = copies.is_stale(call.args[0])
-    why = "is a gathered view of a tensor that has changed since, and so " if is_stale else ""
+def read_or_refuse(original: Callable[..., Any], tensor: DTensor) -> Any:
+    """All ranks run a graph, so there none can be left waiting."""
+    if names.are_we_tracing() or not _needs_other_ranks(tensor):
+        return original(tensor)
+    why = "is a gathered view of a tensor that has changed, and so " * copies.is_stale(tensor)
     raise RuntimeError(
-        f"item() ({call.op}) cannot read {fallback.describe(call.inputs)}, which {why}needs other "
-        "ranks' values; call full_tensor() on all ranks, and read its result on any"
+        f"item() cannot read {fallback.describe([tensor])}, which {why}needs other ranks' values; "
+        "call full_tensor() on all ranks, and read its result on any"
     )
+
+
+def is_apart(call: Call) -> bool:
+    """Past those methods, the reader is an op that all ranks run, as one_hot reads a maximum."""
+    return _needs_other_ranks(call.args[0])
+
+
+def leaves_terms(call: Call) -> bool:
+    """Older versions leave `any()` partial, and torch's own checks of inputs branch on it."""
+    return call.plan is not None and bool(specs.terms_of(call.plan.output_spec))
+
+
+def sum_up_result(call: Call) -> Any:
+    local = specs.run_on_shards(call.op, call.args, call.kwargs, call.plan)
+    return specs.gather(DTensor(local, call.plan.output_spec, requires_grad=False))
 
 
 def change_a_plain_tensor(call: Call) -> bool:

@@ -4,7 +4,6 @@ A scope is a `TorchFunctionMode`, so what it does to a call is part of autograd'
 compiled one. A plain parameter thus gets a plain, whole gradient, on any thread.
 """
 
-import contextvars
 import copy
 import functools
 import inspect
@@ -27,18 +26,6 @@ _COMPUTE_NOTHING = {
     *("to", "type_as", "view_as", "reshape_as", "expand_as", "new_tensor", "is_same_size"),
     *("__set__", "backward", "grad", "_has_compatible_shallow_copy_type"),
 }
-# Scripts call these on one rank alone.
-_READ_SCALARS = {
-    "item",
-    "is_nonzero",
-    "__bool__",
-    "__float__",
-    "__int__",
-    "__index__",
-    "__complex__",
-}
-# Whether torch is running an op for a scope, as all ranks then are.
-is_running_op = contextvars.ContextVar("is_running_op", default=False)
 _ASSIGNMENTS = {
     f"__{name}__"
     for name in ("setitem", "iadd", "isub", "imul", "idiv", "itruediv", "ifloordiv", "imod", "ipow")
@@ -100,18 +87,17 @@ class Scope(TorchFunctionMode):
         if name == "__get__":
             return function(*args)
         self._follow_checkpoint()
-        if name in _COMPUTE_NOTHING or name in _READ_SCALARS or not self._takes(args, kwargs):
+        if name in _COMPUTE_NOTHING or not self._takes(args, kwargs):
             return function(*args, **kwargs)
         first = names.next_sequence_number() if self._first_node is None else self._first_node
         # The plain tensors that an op makes for itself are alike on all ranks too.
-        dispatcher, token = DTensor._op_dispatcher, is_running_op.set(True)
+        dispatcher = DTensor._op_dispatcher
         before = dispatcher._allow_implicit_replication
         dispatcher._allow_implicit_replication = True
         try:
             result = self.call(function, args, kwargs)
         finally:
             dispatcher._allow_implicit_replication = before
-            is_running_op.reset(token)
         self._claim([args[0] if result is None and args else result], first)
         return result
 

@@ -17,12 +17,22 @@ from fused_gather._dtensor import (
     placements,
     plans,
     rules,
+    scalars,
     shims,
     styles,
 )
 from fused_gather._ops import anchors
 from fused_gather._torch import OLDEST_TORCH, TORCH_VERSION, names
-from fused_gather._torch.patch import Change, Entries, OnRead, Rebind, Setting, SwapCode, Wrap
+from fused_gather._torch.patch import (
+    Change,
+    Entries,
+    OnRead,
+    Override,
+    Rebind,
+    Setting,
+    SwapCode,
+    Wrap,
+)
 
 
 @dataclass(frozen=True)
@@ -119,6 +129,8 @@ PATCHES = [
         "torch._library.simple_registry:GenericTorchDispatchRuleHolder.find",
         "self, torch_dispatch_class", rules.find_dispatch_rule)),
     Patch("enable", "stale_view", OnRead(f"{_TENSOR}:DTensor._local_tensor", copies.refresh)),
+    Patch("enable", "lone_reader", Override(
+        f"{_TENSOR}:DTensor.item", scalars.METHODS, scalars.read_or_refuse)),
     Patch("enable", "growing_batch", Wrap(
         f"{_TENSOR}._ops.utils:is_tensor_shardable", "shape, spec, ...", plans.is_shardable),
         saves="one graph for batches shorter and longer than the mesh"),

@@ -206,6 +206,45 @@ class OnRead(Change):
         return self._slot is not None
 
 
+@dataclass(eq=False)
+class Override(Change):
+    """Gives a class methods of its own for some that it inherits. The target names the first."""
+
+    names: tuple[str, ...]
+    # What Wrap's `replacement` is, for each of them.
+    replacement: Callable[..., Any]
+    _methods: dict[str, Any] = field(default_factory=dict, init=False)
+
+    def check(self) -> None:
+        super().check()
+        if not self._methods and (own := [name for name in self.names if name in vars(self.owner)]):
+            raise unsupported(self.target.replace(":", ".").rpartition(".")[0], f"defines {own}")
+
+    def apply(self) -> None:
+        for name in self.names:
+            self._methods[name] = self._method(name)
+            setattr(self.owner, name, self._methods[name])
+
+    def undo(self) -> None:
+        for name, method in self._methods.items():
+            if vars(self.owner).get(name) is method:
+                delattr(self.owner, name)
+        self._methods.clear()
+
+    def is_applied(self) -> bool:
+        return bool(self._methods)
+
+    def _method(self, name: str) -> Any:
+        original = getattr(self.owner, name)
+
+        @functools.wraps(original)
+        def method(instance: Any) -> Any:
+            return self.replacement(original, instance)
+
+        compiler.never_compile(method)
+        return method
+
+
 @dataclass
 class _Entry:
     replacement: Callable[..., Any]

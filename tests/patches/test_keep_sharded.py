@@ -207,6 +207,36 @@ def test_plain_tensors_elsewhere_raise(world):
         )
 
 
+@pytest.mark.parametrize("experts", ["eager", "batched_mm"])
+@on_ranks(2, paths=("staged",))
+def test_mixtrals_experts_on_a_sequence_shard(world, experts):
+    from tests.examples.test_families import tiny
+
+    fused_gather.enable(keep_sharded=True)
+    unsharded = tiny(world, "mixtral", experts_implementation=experts).model.layers[0].mlp
+    split = PrepareModuleInput(input_layouts=Replicate(), desired_input_layouts=Shard(1))
+    model = parallelize_module(copy.deepcopy(unsharded), world.mesh, split)
+    results = [whole(each(world.data(2, 13, 32))) for each in (model, unsharded)]
+    assert_close(*results, atol=1e-4, rtol=1e-4)
+    for each in results:
+        each.sin().sum().backward()
+    assert_same_gradients(model, unsharded)
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+@on_ranks(2, paths=("staged",))
+def test_transformers_own_checkpointing(world, is_reentrant):
+    from tests.examples.test_families import sharded_copy, tiny
+
+    unsharded = tiny(world, "llama").train()
+    model = sharded_copy(world, unsharded)
+    model.gradient_checkpointing_enable({"use_reentrant": is_reentrant})
+    tokens = torch.randint(1, 101, (2, 13))
+    for each in (model, unsharded):
+        each(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
+    assert_same_gradients(model, unsharded)
+
+
 class OwnStyle(ParallelStyle):
     """Shares no code with torch's."""
 

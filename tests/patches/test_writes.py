@@ -11,7 +11,6 @@ from torch.distributed.tensor import Partial, Replicate, Shard
 from torch.testing import assert_close
 
 import fused_gather
-from fused_gather._dtensor.scope import Scope
 from tests.patches.test_ordinary_ops import ONE_PATH, check, check_one_graph
 from tests.support.errors import assert_says, error_of
 from tests.support.models import whole
@@ -196,15 +195,16 @@ def test_a_scalar_never_waits_and_is_never_one_ranks_term(world):
     x = world.distribute(torch.arange(8.0, device=world.device), Shard(0))
     fresh, stale = x[7], (y := x.clone())[7]
     y += 1
-    scope = Scope(world.mesh)
     if world.rank == 0:
         assert fresh.item() == 7
         for scalar in (x.mean(), x.max(), x.sum(), stale):
-            for read in (torch.Tensor.item, float, bool):
+            for read in (lambda each: each.item(), float, int, bool):
                 assert_says(error_of(read, scalar, kind=RuntimeError), "item()", "full_tensor()")
-        assert_says(error_of(scope.run, x.max().item, kind=RuntimeError), "full_tensor()")
     dist.barrier()
-    assert_close(scope.run(F.one_hot, x.long()).full_tensor(), F.one_hot(x.long().full_tensor()))
+    assert_close(F.one_hot(x.long()).full_tensor(), F.one_hot(x.long().full_tensor()))
+    assert (x > 6).any() and not (x > 1).all()
+    scaled = torch.compile(lambda x: x * x.max().item(), backend="aot_eager", fullgraph=True)
+    assert_close(scaled(x).full_tensor(), x.full_tensor() * 7)
     assert (x.mean().full_tensor().item(), stale.full_tensor().item()) == (3.5, 8)
     one = world.distribute(torch.ones(1, device=world.device), Shard(0))
     assert_says(error_of(one.item, kind=RuntimeError), "item()", "full_tensor()")

@@ -5,7 +5,7 @@ REFUSED = {
     *("as_strided", "as_strided.partial_views", "as_strided_copy", "as_strided_scatter", "stft"),
     *("nn.functional.linear_cross_entropy.chunked", "to_sparse"),
     *("nn.functional.linear_cross_entropy.chunked_none", "ormqr"),
-    *("_batch_norm_with_update", "_native_batch_norm_legit"),
+    *("_batch_norm_with_update", "_native_batch_norm_legit", "item"),
 }
 # These fail within torch, before or after DTensor's planner, with its own error. Run them on
 # full_tensor().

@@ -1,6 +1,7 @@
 import functools
 import math
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -119,6 +120,11 @@ def stale_view(world):
     view = x.view(-1)
     x.mul_(2)
     assert_close(view.full_tensor(), torch.full([28], 2.0))
+
+
+def lone_reader(world):
+    with pytest.raises(RuntimeError, match="full_tensor"):
+        world.distribute(world.data(8), Shard(0)).max().item()
 
 
 def stale_length(world):

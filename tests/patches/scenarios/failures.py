@@ -30,6 +30,7 @@ FAILURES = {
     "uneven_loss": _WRONG_VALUES,
     "handled_ops": "^IndexError: .* to have non-zero size",
     "stale_view": _WRONG_VALUES,
+    "lone_reader": "^Failed: DID NOT RAISE",
     "growing_batch": r"^RecompileError: .*size\(\)\[0\] <= 7",
     "cheapest_plan": "^RecompileError: .* / 1024.0",
     "replicated_linear": _GATHERS,
