@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from fused_gather import _compiler, _patches
-from fused_gather._dtensor import from_local, guards, plans, styles
+from fused_gather._dtensor import from_local, guards, plans, rules, styles
 from fused_gather._torch import names
 
 
@@ -67,6 +67,7 @@ def _switch_to(options: _Options | None) -> None:
         features = {"enable", *(name for name, is_on in options._asdict().items() if is_on)}
         names.require(*names.OF_DTENSOR)
         _patches.check(features)
+        rules.hide_from_dynamo()
     if options != _options:
         if options is not None and options.keep_sharded:
             styles.warn_if_too_late()

@@ -30,6 +30,7 @@ from fused_gather._dtensor import (
     reductions,
     rewrites,
     scalars,
+    scope,
     specs,
     views,
     writes,
@@ -153,8 +154,10 @@ def _before_dispatcher(kind: type, op: Any, types: Any, args: Any, kwargs: Any) 
     return Call(op, args, kwargs or {}, iter(_rules_for(op, True))).proceed()
 
 
-compiler.never_compile(_before_dispatcher)
-compiler.never_compile(conjugates.run_checked)
+def hide_from_dynamo() -> None:
+    """Torch calls these itself, and Dynamo would compile them between two graphs."""
+    for function in (_before_dispatcher, conjugates.run_checked, scope.Scope.call_eagerly):
+        compiler.never_compile(function)
 
 
 def plan_or_run(

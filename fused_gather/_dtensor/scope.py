@@ -18,7 +18,7 @@ from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
 from fused_gather._dtensor import specs
-from fused_gather._torch import compiler, names
+from fused_gather._torch import names
 
 _KEY = "fused_gather.scope"
 # These only describe their second tensor, or manage autograd.
@@ -69,7 +69,7 @@ class Scope(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if not torch.compiler.is_compiling():
-            return self._call_eagerly(function, args, kwargs)
+            return self.call_eagerly(function, args, kwargs)
         # Dynamo shows us a checkpoint as one call, and would trace its body with the scope off.
         if len(args) > 0 and not isinstance(args[0], Tensor) and callable(args[0]):
             return function(lambda *a, **k: self.run(args[0], *a, **k), *args[1:], **kwargs)
@@ -82,7 +82,7 @@ class Scope(TorchFunctionMode):
         found = [x for x in specs.tensors_in([*args, *kwargs.values()]) if isinstance(x, DTensor)]
         return len(found) > 0 and all([x.device_mesh == self.mesh for x in found])
 
-    def _call_eagerly(self, function: Any, args: Any, kwargs: Any) -> Any:
+    def call_eagerly(self, function: Any, args: Any, kwargs: Any) -> Any:
         name = getattr(function, "__name__", "")
         if name == "__get__":
             return function(*args)
@@ -141,9 +141,6 @@ class Scope(TorchFunctionMode):
 
     def __deepcopy__(self, memo: Any) -> "Scope":
         return self
-
-
-compiler.never_compile(Scope._call_eagerly)
 
 
 def _enter_and_leave(scope: Scope) -> None:
