@@ -46,6 +46,9 @@ struct GroupState {
   std::shared_ptr<direct::Connection> connection = {};
   // For the group's keys in its store. Empty if it has no store, or no peers.
   std::string key_prefix = {};
+  // Whether this rank has traced a graph with torch's own collective. The key "graphs" says so of
+  // any.
+  std::atomic<bool> has_graphs = false;
   // For the CPU and for the GPU, whose calls need not be in one order.
   std::array<Once, 2> ledger_opened = {};
   std::array<std::shared_ptr<staged::Ledger>, 2> ledgers = {};

@@ -1,6 +1,7 @@
 // The one place that decides which transport a call takes.
 #include "plan/staging.h"
 #include "transport/direct/direct.h"
+#include "transport/group_state.h"
 #include "transport/settings.h"
 #include "transport/staged/staged.h"
 #include "transport/transport.h"
@@ -45,6 +46,10 @@ void compare_settings(const Group& group, at::DeviceType device) {
   compare_transport_setting(group, device);
   if (!tries_direct(device)) {
     compare_check_setting(group, device);
+    GroupState& state = group.state();
+    if (!state.key_prefix.empty() && !state.has_graphs.exchange(true)) {
+      group->getStore()->set(state.key_prefix + "graphs", "1");
+    }
   }
 }
 

@@ -50,7 +50,7 @@ def test_the_first_calls_raise_before_they_send(world):
     dist.destroy_process_group(group)
 
 
-@pytest.mark.parametrize("before", [16, 143, 400])
+@pytest.mark.parametrize("before", [16, 207, 400])
 @on_ranks(3, paths=STAGED)
 def test_a_later_call_is_found_within_256(world, before):
     group = dist.new_group()
@@ -68,7 +68,7 @@ def test_a_peer_whose_graph_holds_torchs_collective(world):
     agree(world, group, 20)
     compiled = torch.compile(gather_unpad, backend="aot_eager", fullgraph=True)
     (compiled if world.rank else gather_unpad)(world.data(4), 0, 8, group)
-    agree(world, group, 400)
+    agree(world, group, 500)
     dist.destroy_process_group(group)
 
 

@@ -4,6 +4,7 @@
 
 #include <sstream>
 
+#include "transport/group_state.h"
 #include "transport/settings.h"
 
 namespace fused_gather::staged {
@@ -30,9 +31,11 @@ Ledger::Ledger(const Group& group, at::DeviceType device, std::string prefix)
     : group_name_(group.name),
       member_(group.member),
       prefix_(std::move(prefix)),
+      graphs_key_(group.state().key_prefix + "graphs"),
       store_(group->getStore()),
       backend_(group.backend(device).get()),
       process_(getpid()),
+      has_graphs_(group.state().has_graphs),
       is_on_(
           !prefix_.empty() && member_.num_ranks >> kRankBits == 0 && counts_collectives(backend_)) {
 }
@@ -51,8 +54,9 @@ void Ledger::add(const Claim& claim, std::shared_ptr<const Description> text) {
   if (++num_calls_ <= kFirstCalls) {
     Batch batch = post();
     error = compare(batch, /*may_wait=*/true, /*has_sent=*/false);
-  } else if (notes_.size() == kBatchCalls) {
+  } else if (notes_.size() == kDelayCalls) {
     error = compare(last_, /*may_wait=*/true, /*has_sent=*/true);
+  } else if (notes_.size() == kBatchCalls) {
     const int64_t before = last_.index;
     last_ = post();
     // Each rank has read a counter before it adds to the next.
@@ -101,7 +105,13 @@ std::string Ledger::compare(Batch& batch, bool may_wait, bool has_sent) {
   const auto have_all_come = [&] {
     return is_complete(batch.total) || is_complete(batch.total = store_->add(key(batch.index), 0));
   };
-  if (!(may_wait && !overdue_ ? wait_for_peers(have_all_come) : have_all_come())) {
+  // An eager rank need not wait for a peer that has compiled such calls into torch's own.
+  int polls = 0;
+  const auto is_in_vain = [&] {
+    return ++polls % 16 == 0 && !has_graphs_ && store_->check({graphs_key_});
+  };
+  wait_for_peers([&] { return have_all_come() || !may_wait || overdue_ || is_in_vain(); });
+  if (!is_complete(batch.total)) {
     publish(batch); // the last rank to come will compare
     overdue_ = overdue_.value_or(batch.index);
     // A peer whose graphs hold torch's own collectives never comes.
@@ -164,7 +174,8 @@ std::string Ledger::close() noexcept {
     // Rank 0 may serve the store, so it alone stays for the others. The last of them compares too.
     const bool may_wait = member_.rank == 0;
     publish({num_batches_, 0, notes_});
-    const std::string error = compare(last_, may_wait, /*has_sent=*/true);
+    const bool is_due = notes_.size() < kDelayCalls;
+    const std::string error = is_due ? compare(last_, may_wait, /*has_sent=*/true) : "";
     last_ = post();
     return error.empty() ? compare(last_, may_wait, /*has_sent=*/true) : error;
   } catch (const std::exception&) { // the store has ended

@@ -4,6 +4,7 @@
 // store. The hashes cancel out if the calls fit. Only if they do not are the notes exchanged.
 #pragma once
 
+#include <atomic>
 #include <mutex>
 #include <unordered_map>
 
@@ -16,8 +17,9 @@ class Ledger {
  public:
   // A group's first calls are compared one by one, before they send anything.
   static constexpr int64_t kFirstCalls = 16;
-  // A later batch is compared at the end of the next one, when all ranks are long past it.
-  static constexpr size_t kBatchCalls = 128;
+  // A later batch is compared some calls after its end, when the other ranks are past it too.
+  static constexpr size_t kBatchCalls = 192;
+  static constexpr size_t kDelayCalls = 64;
 
   // The keys' prefix must be the same on all ranks, and new to the store.
   Ledger(const Group& group, at::DeviceType device, std::string prefix);
@@ -72,10 +74,12 @@ class Ledger {
   const std::string group_name_;
   const Member member_;
   const std::string prefix_;
+  const std::string graphs_key_;
   const c10::intrusive_ptr<c10d::Store> store_;
   // The group owns it, and has ended before the ledger is closed.
   c10d::Backend* const backend_;
   const int process_;
+  const std::atomic<bool>& has_graphs_;
 
   std::mutex mutex_;
   bool is_on_;
