@@ -6,6 +6,7 @@ import os
 import time
 import timeit
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,6 +14,7 @@ import torch.distributed as dist
 import fused_gather
 from bench import measure
 from bench.report import Result, add_output_option, hardware, print_table, report
+from fused_gather import _groups
 from tests.stand_in import symmetric_memory
 
 
@@ -28,7 +30,7 @@ def calls(num_ranks: int = 8) -> list[Result]:
     measure.join_fake_group(num_ranks)
     shard, output = torch.ones(2, 1, 8), torch.empty(2 * num_ranks, 1, 8)
     leaf = shard.clone().requires_grad_()
-    contenders = {
+    contenders: dict[str, Callable[[], Any]] = {
         "all_gather_into_tensor": lambda: dist.all_gather_into_tensor(output, shard),
         "gather_unpad": lambda: fused_gather.gather_unpad(shard, 1, num_ranks),
         "with a gradient": lambda: fused_gather.gather_unpad(leaf, 1, num_ranks),
@@ -44,7 +46,7 @@ def calls(num_ranks: int = 8) -> list[Result]:
 def pipelines(num_ranks: int = 8) -> list[Result]:
     """A gather with its matmul and a matmul with its reduce-scatter, with no peer to wait for."""
     measure.join_fake_group(num_ranks)
-    name, empty = dist.group.WORLD.group_name, functools.partial(torch.empty, device="cuda")
+    name, empty = _groups.name_of(None), functools.partial(torch.empty, device="cuda")
     shard, up, down = empty(600, 64), empty(64, 32), empty(32, 64)
     shard_4d, ours = shard[None, :, None], torch.ops.fused_gather
 

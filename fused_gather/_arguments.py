@@ -122,7 +122,7 @@ def total(sizes: list[int]) -> int:
     if not torch.compiler.is_compiling() or all([names.has_static_value(size) for size in sizes]):
         return sum(sizes)
     # A chain of additions takes quadratic time to trace, but torch cannot save a sym_sum.
-    return sum(sizes) if compiler.is_exporting() else torch.sym_sum(sizes)
+    return sum(sizes) if compiler.is_exporting() else torch.sym_sum(sizes)  # type: ignore[return-value]
 
 
 def received_sizes(lengths: Tensor, own_length: int, group_name: str) -> list[int]:

@@ -50,7 +50,7 @@ def _left(size: int, rows: int, rank: int) -> int:
 
 def _clamped_extent(size: int, rows: int, rank: int) -> tuple[int, int]:
     own = torch.sym_max(torch.sym_min(_left(size, rows, rank), rows), 0)
-    return own, torch.sym_min(size, rank * rows)
+    return own, torch.sym_min(size, rank * rows)  # type: ignore[return-value]
 
 
 def _as_unknown(length: int, least: int) -> int:

@@ -77,7 +77,7 @@ def lengths(
     """Each rank's."""
     rank, num_ranks = _groups.place_in(group_name)
     if isinstance(size, Sequence | Tensor):
-        sizes = _arguments.as_sizes(name, size)  # type: ignore[arg-type]
+        sizes = _arguments.as_sizes(name, size)
         is_valid = len(sizes) == num_ranks and all([each >= 0 for each in sizes])
     else:
         size = _arguments.as_length(name, size)

@@ -81,7 +81,7 @@ def _forward(
     # As in the backward pass, since torch picks its kernel by what needs a gradient.
     with _seeded(query.device, seed), _recording() if any(learned) else contextlib.nullcontext():
         leaves = _leaves([query, key, value, mask], learned)
-        return kernels.attend(*leaves, start, dropout_p, scale).detach().contiguous(), seed  # type: ignore[call-arg]
+        return kernels.attend(*leaves, start, dropout_p, scale).detach().contiguous(), seed
 
 
 @_forward.register_fake
@@ -102,7 +102,7 @@ def _backward(
 ) -> list[Tensor]:
     with _seeded(grad.device, seed), _recording():
         leaves = _leaves(tensors, learned)
-        result = kernels.attend(*leaves, start, dropout_p, scale)  # type: ignore[call-arg]
+        result = kernels.attend(*leaves, start, dropout_p, scale)
         grads = torch.autograd.grad(result, list(itertools.compress(leaves, learned)), grad)
     return [each.clone(memory_format=torch.contiguous_format) for each in grads]
 

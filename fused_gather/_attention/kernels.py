@@ -7,11 +7,12 @@ from torch import Tensor
 from torch.backends.cuda import SDPAParams, can_use_efficient_attention, can_use_flash_attention
 
 from fused_gather._attention import masks
-from fused_gather._torch import names
+from fused_gather._torch import compiler, names
 
 _LOWER_RIGHT = 2  # the efficient kernel's name for that mask
 
 
+@compiler.as_one_op("_attend")
 def attend(
     query: Tensor,
     key: Tensor,
@@ -72,8 +73,8 @@ def _lower_right(
         SDPAParams(query, key, value, None, dropout_p, False, False)
     ):
         return None
-    operands = [each.transpose(1, 2) for each in (query, key, value)]
+    # The fake of its backward pass takes no scale on torch 2.11, and needs dense operands on 2.16.
+    query = query * (scale * math.sqrt(query.size(3)))
+    operands = [each.transpose(1, 2).contiguous() for each in (query, key, value)]
     options = None, None, None, None, None, dropout_p, _LOWER_RIGHT, True
-    return names.efficient_attention(*operands, *options, scale=scale)[0].transpose(1, 2)[
-        ..., :width
-    ]
+    return names.efficient_attention(*operands, *options)[0].transpose(1, 2)[..., :width]

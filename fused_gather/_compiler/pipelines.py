@@ -209,9 +209,9 @@ def _fuse_producer(order: RowsFirst, pack: fx.Node, given: dict[str, Any]) -> No
     if compiler.is_packaging():  # which no guard ties to this rank
         checked = shape_with(shape, order.dim, own_rows), order.dim, size, value(full).device
         builder.call(pack, ops._check_shard.default, *checked, given["group_name"])
-    operands = [builder.chain(matmul, operand, *_AS_4D)], [weight]
+    inputs = [builder.chain(matmul, operand, *_AS_4D)], [weight]
     how = order.slot_rows, start.args[1], given["group_name"], *scaling
-    fused = builder.call(start, ops._pipelined_matmul_reduce_scatter.default, *operands, *how)
+    fused = builder.call(start, ops._pipelined_matmul_reduce_scatter.default, *inputs, *how)
     users = list(wait.users)
     wait.update_arg(0, fused)  # it stays, to keep the op alive on a rank that has no rows
     builder.refresh(wait)

@@ -27,24 +27,19 @@ def keep_ranks_in_step(original: Callable[..., Any], nodes: list[Any], *args: An
             result = next(iter(second.get_buffer_names()))
             for name in first.get_buffer_names():
                 second.add_fake_dep(names.inductor("dependencies:WeakDep")(name, result, True))
+        if graph.sizevars.shape_env.var_to_range:
+            _fuse_without_guards(graph.scheduler)
         if sending and names.inductor_config.triton.cudagraphs and _may_differ_by_rank(graph):
             graph.disable_cudagraphs_reason = _NO_CUDA_GRAPHS
             warnings.warn(_NO_CUDA_GRAPHS, stacklevel=1)
     return original(nodes, *args)
 
 
-def fuse_reductions_without_a_guard(original: Callable[..., bool], first: Any, second: Any) -> bool:
-    """Torch fuses a norm's two reductions above some number of rows, and guards on that, so ranks
-    would compile again at different calls. Either answer is right, so the first length decides."""
-    graph = names.inductor("virtualized:V").graph
-    are_reductions = first.is_reduction() and second.is_reduction()
-    if not (are_reductions and passes.holds_ours(graph.module.graph)):
-        return original(first, second)
-    with graph.sizevars.shape_env.suppress_guards():
-        pays = original(first, second)
-    # Asked again without those limits, so that any other question gets its guard.
-    with names.inductor_config.patch({"triton.mix_order_reduction_non_strict_mode": True}):
-        return pays and original(first, second)
+def _fuse_without_guards(scheduler: Any) -> None:
+    """Torch fuses a norm's two reductions only above some number of rows, and guards on that, so
+    ranks would compile again at different calls. Its setting for that would reach every graph."""
+    setting = names.inductor_config.patch({"triton.mix_order_reduction_non_strict_mode": True})
+    scheduler.fuse_nodes = setting(scheduler.fuse_nodes)
 
 
 def _is_pipeline(node: Any) -> bool:

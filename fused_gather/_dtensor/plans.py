@@ -18,7 +18,11 @@ _assumes_long = contextvars.ContextVar("assumes_long", default=False)
 
 def make(plan: Callable[[], Any], call: Call) -> Any:
     with names.disable_tracing() if _is_searched(call.op) else contextlib.nullcontext():
-        return _with_few_guards(plan, call.inputs) if is_symbolic(call) else plan()
+        if not is_symbolic(call):
+            return plan()
+        best = _with_few_guards(plan, call.inputs)
+    shims.trace_roundings(specs.specs_in(getattr(best, "output_spec", None)))
+    return best
 
 
 def is_symbolic(call: Call) -> bool:

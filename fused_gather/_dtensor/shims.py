@@ -30,8 +30,7 @@ def infer_without_tracing(original: Callable[..., Any], propagator: Any, op_sche
 
 def rebuild_any_size(original: Callable[..., Any], tracer: Any, expr: Any, out: Any = None) -> Any:
     """A size that DTensor worked out without tracing is rebuilt from its formula. Torch can rebuild
-    no rounding, which attention's results have, and says "is not tracked with proxy". Before 2.15
-    the same holds for a square, a minimum and three factors."""
+    neither a square, a minimum nor three factors, and says "is not tracked with proxy"."""
     function = FUNCTIONS.get(type(expr).__name__)
     if function is None or expr in tracer.sympy_expr_tracker:
         return original(tracer, expr, out)
@@ -44,6 +43,20 @@ def rebuild_any_size(original: Callable[..., Any], tracer: Any, expr: Any, out: 
         return function(*operands)
     names.register_size(tracer, function, tuple(operands), out)
     return out
+
+
+def trace_roundings(result_specs: list[Any]) -> None:
+    """Nor can it rebuild a rounded quotient, as in the results of attention in float32. So this
+    trace is told of each."""
+    if (mode := names.get_proxy_mode()) is None:
+        return
+    known = mode.tracer.sympy_expr_tracker
+    rebuild = functools.partial(rebuild_any_size, names.rebuild_size, mode.tracer)
+    metas = [spec.tensor_meta for spec in result_specs if spec.tensor_meta is not None]
+    for size in (size for meta in metas for size in meta.shape if names.is_symbolic(size)):
+        for term in size.node.expr.atoms(*names.ROUNDINGS):
+            if term not in known and (value := rebuild(term)) is not None:
+                known[term] = names.TrackedSize(mode.tracer.symnode_tracker[value], value)
 
 
 def read_strides_after_sizes(

@@ -57,7 +57,7 @@ def gather_matmul(
         whole = gather_unpad(shard, dim, size, name)
         return [whole @ weight for weight in weights]
     _fix_width(shard)
-    results = _traced(_run_gather_matmul)(_as_4d(shard, dim), size, name, overlap, weights)
+    results = _run_gather_matmul(_as_4d(shard, dim), size, name, overlap, weights)
     leading = shape_with(shard.shape, dim, size)[:-1]
     return [result.view(*leading, result.size(-1)) for result in results]
 
@@ -94,7 +94,7 @@ def matmul_reduce_scatter(
     if _has_no_rows_to_move(tensor, dim, [weight]) or op not in ("sum", "avg"):
         return reduce_scatter_unpad(tensor @ weight, dim, name, op=op)
     _fix_width(weight)
-    result = _traced(_run_matmul_reduce_scatter)(_as_4d(tensor, dim), weight, name, op, overlap)
+    result = _run_matmul_reduce_scatter(_as_4d(tensor, dim), weight, name, op, overlap)
     return result.view(*shape_with(tensor.shape, dim, result.size(1))[:-1], weight.size(1))
 
 
@@ -201,27 +201,17 @@ def _refuse_second_derivative() -> None:
         )
 
 
+# What Dynamo traces within a Function is neither cached nor, on torch 2.11, recomputed by a
+# checkpoint.
+@compiler.as_one_op("_run_gather_matmul")
 def _run_gather_matmul(
     shard: Tensor, size: int, name: str, overlap: bool, weights: list[Tensor]
 ) -> list[Tensor]:
     return list(_GatherMatmul.apply(shard, size, name, overlap, *weights))
 
 
+@compiler.as_one_op("_run_matmul_reduce_scatter")
 def _run_matmul_reduce_scatter(
     tensor: Tensor, weight: Tensor, name: str, op: str, overlap: bool
 ) -> Tensor:
     return _MatmulReduceScatter.apply(tensor, weight, name, op, overlap)
-
-
-for _function in (_run_gather_matmul, _run_matmul_reduce_scatter):
-    _name = f"fused_gather::{_function.__name__}"
-    torch.library.define(_name, torch.library.infer_schema(_function, mutates_args=()))
-    torch.library.impl(_name, "CompositeImplicitAutograd", _function)
-
-
-def _traced(function: Any) -> Any:
-    """Dynamo gets one op. What it traces within a Function is neither cached nor, on torch 2.11,
-    recomputed by a checkpoint."""
-    if torch.compiler.is_compiling() and not compiler.is_exporting():
-        return getattr(torch.ops.fused_gather, function.__name__)
-    return function

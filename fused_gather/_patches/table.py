@@ -81,9 +81,6 @@ PATCHES = [
     Patch("compile", "estimate_in_scheduler", Wrap(
         f"{_INDUCTOR}.scheduler:estimate_nccl_collective_runtime_nccl_estimator", "snode",
         passes.skip_simulation), saves=_ESTIMATES),
-    Patch("compile", "many_rows", Wrap(
-        f"{_INDUCTOR}.scheduler:MixOrderReduction.can_fuse", "node1, node2",
-        schedule.fuse_reductions_without_a_guard), saves="one graph for short and long shards"),
     Patch("compile", "gpu_loops", Wrap(
         f"{_INDUCTOR}.tiling_utils:get_pw_red_splits", "n, pointwise_numel, ...",
         tiling.split_with_like_forms), saves="GPU code for some symbolic lengths", before=(2, 12)),
@@ -155,7 +152,8 @@ PATCHES = [
         f"{_TRACER}:set_proxy_slot", "obj, tracer, proxy", shims.keep_first_source),
         before=(2, 16)),
     Patch("enable", "size_from_its_formula", Wrap(
-        f"{_TRACER}:_build_proxy_for_sym_expr", "tracer, expr, out", shims.rebuild_any_size)),
+        f"{_TRACER}:_build_proxy_for_sym_expr", "tracer, expr, out", shims.rebuild_any_size),
+        before=(2, 15)),
     Patch("enable", "stray_lookup", Wrap(
         f"{_TENSOR}._sharding_prop:ShardingPropagator._propagate_tensor_meta_non_cached",
         "self, op_schema", shims.infer_without_tracing), before=(2, 13)),

@@ -24,6 +24,27 @@ def is_exporting() -> bool:
     return torch.compiler.is_exporting()
 
 
+def as_one_op(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Dynamo sees the function as one op, which is traced below it."""
+
+    def define(function: Callable[..., Any]) -> Callable[..., Any]:
+        schema = torch.library.infer_schema(function, mutates_args=())
+        torch.library.define(f"fused_gather::{name}", schema)
+        torch.library.impl(f"fused_gather::{name}", "CompositeImplicitAutograd", function)
+        op = getattr(torch.ops.fused_gather, name)
+
+        def call(*args: Any) -> Any:
+            return (
+                op(*args)
+                if torch.compiler.is_compiling() and not is_exporting()
+                else function(*args)
+            )
+
+        return call
+
+    return define
+
+
 def is_packaging() -> bool:
     """Whether the graph is for AOTInductor."""
     return bool(names.inductor("virtualized:V").aot_compilation)

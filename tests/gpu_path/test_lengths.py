@@ -70,9 +70,50 @@ def test_a_block_under_async_tp(world):
     assert symmetric_memory.counts["workspaces"] > 0
 
 
-@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("is_ours", [False, True])
 @on_the_stand_in
-def test_float32_attention_on_head_shards(world, masked):
+def test_a_norm_with_few_rows_and_with_many(world, is_ours):
+    """Stock torch compiles again, in a graph that holds none of our ops."""
+
+    def function(x, weight):
+        return torch.rms_norm(fused_gather.take_shard(x, 0) if is_ours else x, [1024], weight)
+
+    join_fake_group(2)
+    fused_gather.enable()
+    compiled, before = torch.compile(function, fullgraph=True), graphs_so_far()
+    for rows in (101, 20001):
+        x, weight = (torch.empty(n, device="cuda").requires_grad_() for n in [(rows, 1024), 1024])
+        torch._dynamo.maybe_mark_dynamic(x, 0)
+        result = compiled(x, weight)
+        result.backward(result.detach())
+    assert graphs_so_far() - before == (1 if is_ours else 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@on_the_stand_in
+def test_causal_attention_with_odd_heads(world, dtype):
+    """9 heads on 2 ranks, so each takes an early and a late piece of the queries."""
+
+    def step(size):
+        shapes = [(1, heads, size // 2, 64) for heads in (9, 3, 3)]
+        inputs = [torch.empty(each, dtype=dtype, device="cuda").requires_grad_() for each in shapes]
+        result = compiled(*inputs, size, is_causal=True)
+        result.backward(result.detach())
+
+    join_fake_group(2, rank=1)
+    compiled = torch.compile(fused_gather.attention, dynamic=True, fullgraph=True)
+    step(4099)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    counts = counts_of(lambda: [step(size) for size in (1000, 4102, 130003)])
+    assert counts["graphs"] == counts["waits"] == counts["modules"] == 0, counts
+    # Even a mask of single bytes for one piece would be larger.
+    assert torch.cuda.max_memory_allocated() - before < 130003**2 / 4
+
+
+@on_the_stand_in
+def test_float32_attention_on_head_shards(world):
     join_fake_group(2)
     fused_gather.enable()
     mesh, before = init_device_mesh("cuda", (2,)), graphs_so_far()
@@ -80,10 +121,8 @@ def test_float32_attention_on_head_shards(world, masked):
     for length in (23, 33, 64):
         full = torch.empty(2, 8, length, 64, device="cuda")
         heads = distribute_tensor(full, mesh, [Shard(1)], src_data_rank=None).requires_grad_()
-        mask = distribute_tensor(full[0, 0, :, :length].clone(), mesh, src_data_rank=None)
-        result = attend(heads, heads, heads, mask if masked else None)
+        result = attend(heads, heads, heads)
         result.backward(result.detach())
         assert result.placements == heads.grad.placements == (Shard(1),)
         assert heads.grad.to_local().shape == (2, 4, length, 64)
-    # Inductor guards on the alignment of a mask that is an input, on stock torch too.
-    assert graphs_so_far() == before + 1 + masked
+    assert graphs_so_far() == before + 1

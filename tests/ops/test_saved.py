@@ -25,6 +25,9 @@ PINNED_SCHEMAS = [
     "Tensor(a!) out, bool async_op, str group_name) -> Tensor(a!)",
     # Only Inductor's code holds this, and so an AOTInductor package for a GPU.
     "_matmul_after_gather(Tensor whole, Tensor weight) -> Tensor",
+    # Only Dynamo's graphs hold this.
+    "_attend(Tensor query, Tensor key, Tensor value, Tensor? mask, SymInt? start, "
+    "float dropout_p, float? scale) -> Tensor",
     # Newer than the last format.
     "_attention_dropout(Tensor query, Tensor key, Tensor value, Tensor? mask, SymInt? start, "
     "float dropout_p, float? scale, bool[] learned, SymInt rank) -> (Tensor, Tensor)",

@@ -79,7 +79,7 @@ def private_attributes():
                     own.add(node.attr)
                 elif owner not in ("self", "ops") and "_torch" not in path.parts:
                     read.add((owner, node.attr))
-            elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr"):
+            elif isinstance(node, ast.Call) and ast.unparse(node.func) == "getattr":
                 read.add(("", getattr(node.args[1], "value", "")))
     ours = re.compile("_fused_gather|__")
     found = {name for owner, name in read if re.match("_[a-z]", str(name)) and not ours.match(name)}
@@ -103,9 +103,9 @@ def test_each_private_attribute_is_listed_and_exists(world):
         (torch.ones(2).untyped_storage(), "_cdata"),
         (torch.fx.Graph().placeholder("x"), "_erased"),
         (torch._inductor.config, "_micro_pipeline_tp"),
-        (torch.ops.aten.mm.default, "_op_dk _schema"),
+        (torch.ops.aten.mm.default, "_dispatch_cache _op_dk _schema"),
         (torch.ops.aten, "_foreach_max _foreach_norm _index_put_impl_ _local_scalar_dense"),
-        (torch.ops.aten, "_log_softmax_backward_data _scaled_dot_product_flash_attention"),
+        (torch.ops.aten, "_log_softmax_backward_data"),
         (torch.ops.aten, "_scaled_mm _unsafe_view"),
     ]
     missing = [

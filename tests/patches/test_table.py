@@ -19,7 +19,7 @@ from tests.patches.scenarios import compiler, dtensor
 from tests.patches.scenarios.failures import FAILURES
 from tests.support import world as worlds
 from tests.support.programs import ROOT
-from tests.support.world import World, on_ranks, on_the_stand_in
+from tests.support.world import World, on_ranks
 
 pytestmark = pytest.mark.core
 
@@ -86,13 +86,6 @@ def test_it_fails_without_the_patch(index):
 @on_ranks(2, paths=("staged",))
 def test_two_ranks_fail_without_the_patch(world, index):
     check(world, index)
-
-
-@patches_for("stand-in")
-@on_the_stand_in
-def test_a_gpu_fails_without_the_patch(world, index):
-    with last_fake_rank(2):
-        check(world, index)
 
 
 def test_how_many_there_are():

@@ -1,6 +1,7 @@
-// A stand-in for an H100, in place of CUDA's driver and runtime, cuBLAS and cuDNN. Its memory is the
-// host's, and its kernels do nothing. It counts what it is asked to do, and refuses what a GPU would.
-// Any function that torch calls and that is not here succeeds and does nothing: see library.py.
+// A stand-in for an H100, in place of CUDA's driver and runtime, cuBLAS and cuDNN. Its memory is
+// the host's, and its kernels do nothing. It counts what it is asked to do, and refuses what a GPU
+// would. Any function that torch calls and that is not here succeeds and does nothing: see
+// library.py.
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 #include <dlfcn.h>
@@ -102,8 +103,8 @@ int attribute(int which) {
 bool is_valid(dim3 grid, dim3 block, size_t shared_bytes) {
   const auto within = [](size_t value, size_t most) { return value >= 1 && value <= most; };
   return within(grid.x, attribute(cudaDevAttrMaxGridDimX)) && within(grid.y, 65535) &&
-      within(grid.z, 65535) && within(size_t{block.x} * block.y * block.z, kMostBlockThreads) &&
-      shared_bytes <= kMostSharedBytes;
+         within(grid.z, 65535) && within(size_t{block.x} * block.y * block.z, kMostBlockThreads) &&
+         shared_bytes <= kMostSharedBytes;
 }
 
 cudaError_t launch(const void* kernel, dim3 grid, dim3 block, size_t shared_bytes) {

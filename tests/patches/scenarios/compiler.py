@@ -12,7 +12,7 @@ from torch.utils._triton import has_triton_package
 
 from fused_gather import _patches, gather_batch, gather_unpad, take_shard
 from tests.support import pipelines
-from tests.support.compiling import Recorder, calls, last_graph, one_graph_after, stop_at
+from tests.support.compiling import Recorder, calls, last_graph, stop_at
 from tests.support.gpu_codegen import compile_as_on_a_gpu
 from tests.support.transports import profiled_names
 
@@ -121,24 +121,6 @@ def gpu_loops(world):
         pytest.skip("needs triton")
     compiled = compile_as_on_a_gpu(lambda x: torch.rms_norm(take_shard(x, 1), [64]))
     compiled(world.data(3, 11, 64).requires_grad_())
-
-
-def many_rows(world):
-    def function(x, weight):
-        return torch.rms_norm(take_shard(x, 0), [1024], weight)
-
-    compiled = torch.compile(function, fullgraph=True)
-    for step, rows in enumerate((101, 20001)):
-        inputs = [
-            torch.empty(shape, device="cuda").requires_grad_() for shape in [(rows, 1024), 1024]
-        ]
-        torch._dynamo.maybe_mark_dynamic(inputs[0], 0)
-        with one_graph_after(step):
-            result = compiled(*inputs)
-        result.backward(result.detach())
-
-
-many_rows.num_ranks = "stand-in"
 
 
 # These need a GPU to go on, so each ends where torch is about to run our op.

@@ -1,5 +1,4 @@
 import functools
-import math
 
 import torch
 import torch.nn.functional as F
@@ -199,12 +198,12 @@ def last_token_after_eager(world):
 def size_from_its_formula(world):
     def three_factors(x):
         with disable_proxy_modes_tracing():  # as in DTensor's planner
-            size = x.size(0) * x.size(1) * math.ceil(x.size(3) / 4)
+            size = x.size(0) * x.size(1) * x.size(3)
         return x.new_ones(size)
 
     _one_graph(world, lambda x: (x @ x.mT).unsqueeze(0).sum(0), Replicate())
     graph = make_fx(three_factors, tracing_mode="symbolic")(world.data(2, 3, 4, 5))
-    assert graph(world.data(3, 4, 5, 6)).shape == (24,)
+    assert graph(world.data(3, 4, 5, 6)).shape == (72,)
 
 
 def stray_lookup(world):

@@ -17,7 +17,6 @@ FAILURES = {
     "estimate_on_graph": _RUNS_IT,
     "estimate_by_benchmark": _RUNS_IT,
     "estimate_in_scheduler": _RUNS_IT,
-    "many_rows": "^RecompileError: .* in can_fuse",
     "gpu_loops": "^InductorError: AssertionError.*at assert .*pointwise_numel",
     "frozen_weights": r"^AssertionError: assert 0 == 1.*all_gather",
     "rank_without_rows": '^AssertionError: .*at assert "fused_gather::_reduce_scatter" in',
