@@ -198,9 +198,13 @@ def test_a_scalar_never_waits_and_is_never_one_ranks_term(world):
     if world.rank == 0:
         assert fresh.item() == 7
         for scalar in (x.mean(), x.max(), x.sum(), stale):
-            for read in (torch.Tensor.item, float, bool):
+            for read in (lambda each: each.item(), float, int, bool):
                 assert_says(error_of(read, scalar, kind=RuntimeError), "item()", "full_tensor()")
     dist.barrier()
+    assert_close(F.one_hot(x.long()).full_tensor(), F.one_hot(x.long().full_tensor()))
+    assert (x > 6).any() and not (x > 1).all()
+    scaled = torch.compile(lambda x: x * x.max().item(), backend="aot_eager", fullgraph=True)
+    assert_close(scaled(x).full_tensor(), x.full_tensor() * 7)
     assert (x.mean().full_tensor().item(), stale.full_tensor().item()) == (3.5, 8)
     one = world.distribute(torch.ones(1, device=world.device), Shard(0))
     assert_says(error_of(one.item, kind=RuntimeError), "item()", "full_tensor()")
