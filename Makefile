@@ -38,6 +38,7 @@ bench: $(VENV)/ready
 	$(BIN)/python -m bench.pipelines
 	$(BIN)/python -m bench.training
 	$(BIN)/python -m bench.generation
+	$(BIN)/python -m bench.attention
 	$(BIN)/python -m tests.stand_in $(BIN)/python -m bench.lengths
 
 # Installs nothing, so needs no network: PYTHON must have torch, pytest, cmake and ninja.

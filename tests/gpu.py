@@ -66,6 +66,7 @@ STAGES = {
             tests("matmul-2", "matmul", 2, 120),
             tests("matmul-3", "matmul", 3, 120),
             tests("attention-plans", "gpu_path", seconds=120),
+            tests("attention-2", "test_attention.py", 2, 120),
         ],
         [benchmark("lengths-async-tp", "bench.lengths --async-tp --lengths 8", 120)],
     ],

@@ -14,7 +14,7 @@ from tests.support.world import on_ranks
 
 @pytest.mark.slow
 @pytest.mark.parametrize("grad", ["slice", "sum"])
-@on_ranks(3)
+@on_ranks(3, paths=("staged", "cuda"))
 def test_a_contrastive_loss_with_an_empty_rank(world, grad):
     def loss(a, b):
         logits = a @ b.T

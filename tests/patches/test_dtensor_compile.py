@@ -16,7 +16,7 @@ def gather_and_add(x):
 
 
 @pytest.mark.core
-@on_ranks(2)
+@on_ranks(2, paths=("staged", "cuda"))
 def test_a_shrinking_length_is_never_stale(world):
     fused_gather.enable()
     compiled = torch.compile(gather_and_add)
@@ -129,7 +129,7 @@ def test_redistributing_between_graph_breaks(world):
         assert_close(compiled(world.distribute(full, Shard(0))), full * 2 + 1)
 
 
-@on_ranks(2)
+@on_ranks(2, paths=("staged", "cuda"))
 def test_an_unbacked_global_length(world):
     fused_gather.enable()
     compiled = torch.compile(gather_and_add, fullgraph=True)

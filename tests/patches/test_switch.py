@@ -235,7 +235,7 @@ assert before == (vars(Shard), vars(DTensor)) and not torch.cuda.is_initialized(
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
-@on_ranks(2)
+@on_ranks(2, paths=("staged", "cuda"))
 def test_no_graph_is_reused_under_the_other_setting(world):
     """Neither in memory nor from the on-disk cache, which each setting fills for the other."""
     compiled = torch.compile(lambda x: x.full_tensor() + 1, fullgraph=True)

@@ -29,7 +29,7 @@ from tests.support.world import on_ranks
 
 
 @pytest.mark.core
-@on_ranks(2)
+@on_ranks(2, paths=("staged", "cuda"))
 def test_reference_model_has_the_inputs_own_symbol(world):
     fused_gather.enable()
     sharded, _ = reference_models(world)
@@ -58,7 +58,7 @@ def train_reference_model(world, batches):
 
 @pytest.mark.slow
 @pytest.mark.core
-@on_ranks(2)
+@on_ranks(2, paths=("staged", "cuda"))
 def test_reference_model_trains_on_one_graph(world):
     with vectorized():
         train_reference_model(world, batches=[2, 3])
