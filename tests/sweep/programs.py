@@ -123,11 +123,13 @@ def check(world, seed, compiled):
     _, expected = outcome(function, inputs, has_grad)
     if compiled:
         torch.compiler.reset()
-        # Torch cannot return every view of a DTensor from a graph, nor a _StridedShard.
+        num_ranks = world.size // ndim
+        # Torch cannot return every view of a DTensor from a graph. Nor can it pass on the
+        # _StridedShard that it makes at an even, static length.
         function = torch.compile(
             lambda *args, program=function: [whole(each).clone() for each in program(*args)],
             backend="aot_eager",
-            dynamic=choose.random() < 0.7,
+            dynamic=choose.random() < 0.7 or any(size % num_ranks == 0 for size in shape),
         )
     try:
         ours = [placed(world, x, *where) for x, where in zip(inputs, placements, strict=True)]

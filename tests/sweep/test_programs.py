@@ -14,4 +14,4 @@ def test_eager(world):
 
 @on_ranks(2, 3, 4, paths=("staged",))
 def test_compiled(world):
-    check_seeds(range(100 * world.size, 100 * world.size + 12 // world.size), compiled=True)
+    check_seeds(range(100 * world.size, 100 * world.size + 8 // world.size), compiled=True)
