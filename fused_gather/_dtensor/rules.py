@@ -114,7 +114,6 @@ RULES = [
     Rule(writes.is_write, writes.moves_target, fallback.run_whole),
     Rule(_is_view, views.moves_shards, views.view_moved_copy),
     Rule(_VIEWS, views.merges_uneven_pieces, fallback.run_whole),
-    Rule(_VIEWS, views.traces_uneven_pieces, fallback.run_whole),
     Rule(empty_shards.may_refuse, empty_shards.meets_one, fallback.run_whole_and_shard),
     Rule(scalars.TESTS, scalars.leaves_terms, scalars.sum_up_result),
 ]

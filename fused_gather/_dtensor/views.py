@@ -88,17 +88,6 @@ def merges_uneven_pieces(call: Call) -> bool:
     return False
 
 
-def traces_uneven_pieces(call: Call) -> bool:
-    """Torch cannot pass a view's _StridedShard from one graph to the next. At even, static lengths
-    the graph stays torch's own."""
-    if call.plan is None or not names.are_we_tracing():
-        return False
-    tensor = call.args[0]
-    pairs = zip(tensor.placements, call.plan.output_spec.placements, strict=True)
-    dims = [p.dim for p, q in pairs if type(p) is Shard and isinstance(q, names.StridedShard)]
-    return bool(specs.uneven_dims(tensor, dims))
-
-
 def _rows_of_piece(spec: Any, placement: Any) -> int:
     return spec.shape[placement.dim] // getattr(placement, "split_factor", 1)
 

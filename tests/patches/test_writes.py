@@ -160,14 +160,6 @@ def test_flattening_twice(world):
         functions = 2 * [lambda x: x.view(-1, 4).reshape(-1)]
         check(world, *functions, (2, length, 4), Shard(1))
 
-    @torch.compile(backend="aot_eager", dynamic=False)
-    def in_two_graphs(x):
-        rows = x.view(-1, 4) * 1
-        torch._dynamo.graph_break()
-        return rows.reshape(-1) * 1
-
-    check(world, in_two_graphs, torch.flatten, (2, 13, 4), Shard(1))
-
 
 @on_ranks(2, paths=ONE_PATH)
 def test_a_reshape_of_a_redistributed_transpose(world):

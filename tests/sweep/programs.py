@@ -123,13 +123,11 @@ def check(world, seed, compiled):
     _, expected = outcome(function, inputs, has_grad)
     if compiled:
         torch.compiler.reset()
-        num_ranks = world.size // ndim
-        # Torch cannot return every view of a DTensor from a graph. Nor can it pass on the
-        # _StridedShard that it makes at an even, static length.
+        # Torch cannot return every view of a DTensor from a graph.
         function = torch.compile(
             lambda *args, program=function: [whole(each).clone() for each in program(*args)],
             backend="aot_eager",
-            dynamic=choose.random() < 0.7 or any(size % num_ranks == 0 for size in shape),
+            dynamic=choose.random() < 0.7,
         )
     try:
         ours = [placed(world, x, *where) for x, where in zip(inputs, placements, strict=True)]
@@ -140,17 +138,21 @@ def check(world, seed, compiled):
                 if value.numel() == 1:
                     check_scalar(value, wanted)
     except Exception as error:
+        # As stock, newer versions cannot pass a view's _StridedShard into or out of a graph.
+        if compiled and "doesn't allow specify shard_order" in str(error):
+            return False
         program = "\n".join(lines)
         what = f"seed {seed}: {shape} placed {placements[:2]}, {has_grad=}\n{program}"
         raise AssertionError(what) from error
+    return True
 
 
 def check_seeds(seeds, compiled):
+    """How many of the programs torch could run."""
     logging.getLogger("fused_gather").disabled = True
     fused_gather.enable()
     try:
-        for seed in seeds:
-            check(World(dist.get_world_size(), "staged"), seed, compiled)
+        return sum(check(World(dist.get_world_size(), "staged"), x, compiled) for x in seeds)
     finally:
         logging.getLogger("fused_gather").disabled = False
 

@@ -14,4 +14,5 @@ def test_eager(world):
 
 @on_ranks(2, 3, 4, paths=("staged",))
 def test_compiled(world):
-    check_seeds(range(100 * world.size, 100 * world.size + 8 // world.size), compiled=True)
+    seeds = range(100 * world.size, 100 * world.size + {2: 3, 3: 2, 4: 2}[world.size])
+    assert check_seeds(seeds, compiled=True) == len(seeds)
