@@ -49,7 +49,7 @@ OTHERS = [
 def move(tensor, dim):
     """A copy that is sharded along that dim."""
     if isinstance(tensor, DTensor) and tensor.dim():
-        shard = Shard(dim % tensor.dim())
+        shard = [Shard(each) for each in range(tensor.dim())][dim]  # `dim` may be symbolic
         is_flat = tensor.device_mesh.ndim == 1
         tensor = tensor.redistribute(placements=[shard] if is_flat else [Replicate(), shard])
     return tensor.clone()
