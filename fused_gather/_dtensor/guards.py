@@ -1,12 +1,14 @@
 """Keeps compiled DTensor graphs from being reused where they would be wrong, and only there."""
 
 import copy
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from fused_gather._chunk import has_shard_under
+from fused_gather._dtensor import copies
 from fused_gather._dtensor.specs import global_strides, splits_of
 from fused_gather._torch import compiler, names
 
@@ -50,6 +52,10 @@ def vary_shards_with_the_whole(
     if isinstance(tensor, DTensor):
         _give_own_placements(tensor)
         _finish_collective(tensor)
+        if copies.is_copy(tensor):
+            args[0].output.add_graph_finalizer(
+                functools.partial(_check_replay, tensor.placements, args[1])
+            )
     context = original(tensor, *args, **kwargs)
     if isinstance(tensor, DTensor) and hasattr(context, "inner_contexts"):
         kinds, local = names.DimDynamic, context.inner_contexts["_local_tensor"].dynamic_sizes
@@ -59,6 +65,18 @@ def vary_shards_with_the_whole(
             elif context.dynamic_sizes[dim] is kinds.STATIC:
                 note_length(tensor.size(dim), splits_of(tensor)[dim])
     return context
+
+
+def _check_replay(placements: Any, source: Any, module: Any) -> None:
+    """Dynamo traces an input that is a view by making it again from its base. At symbolic sizes a
+    view that gathers may then get other placements than the real one has."""
+    for node in module.graph.find_nodes(op="placeholder"):
+        given, traced = node.meta.get("grapharg"), node.meta.get("example_value")
+        if given and given.source == source and traced.placements != placements:
+            raise NotImplementedError(
+                f"{source.name} is a gathered view placed {list(placements)}, which torch would "
+                f"trace as {list(traced.placements)}; pass a clone() of it to the compiled function"
+            )
 
 
 def _give_own_placements(tensor: DTensor) -> None:

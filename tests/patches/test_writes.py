@@ -108,6 +108,20 @@ def test_views_across_the_border_of_a_graph(world):
     assert_says(message, "aten.neg.out", "pass one of the shape [3, 10, 4]")
 
 
+@on_ranks(2, paths=("staged",))
+def test_a_gathered_view_as_a_graphs_input_is_right_or_refused(world):
+    fused_gather.enable()
+    x = world.distribute(world.data(2, 5, 1), Shard(1)).requires_grad_()
+    view, expected = (x * 1).narrow(1, 1, 4), world.data(2, 5, 1)[:, 1:]
+    compiled = torch.compile(whole, backend="aot_eager", dynamic=True)
+    try:
+        actual = compiled(view)
+    except RuntimeError as error:
+        assert_says(str(error), "gathered view", "clone()")
+        actual = compiled(view.clone())
+    assert_close(actual, expected)
+
+
 def into_a_slice(x, rows, mask, index):
     x[:, 3:6] = rows
     x[1:] = x[1:] * 2

@@ -44,6 +44,8 @@ OTHERS = [
     *("a.index_select({d}, at)", "a.logsumexp({d})", "move(a, {d})"),
     *("move(a, {d}).transpose({d}, {e}).reshape(-1) + 1", "a.argmax({d}) * 1.0"),
 ]
+# Where Dynamo splits a program, it cannot pass on a view's _StridedShard, nor every gathered view.
+BETWEEN_GRAPHS = "doesn't allow specify shard_order", "bind basic symbols", "torch would trace as"
 
 
 def move(tensor, dim):
@@ -138,8 +140,7 @@ def check(world, seed, compiled):
                 if value.numel() == 1:
                     check_scalar(value, wanted)
     except Exception as error:
-        # As stock, newer versions cannot pass a view's _StridedShard into or out of a graph.
-        if compiled and "doesn't allow specify shard_order" in str(error):
+        if compiled and any(text in str(error) for text in BETWEEN_GRAPHS):
             return False
         program = "\n".join(lines)
         what = f"seed {seed}: {shape} placed {placements[:2]}, {has_grad=}\n{program}"
