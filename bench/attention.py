@@ -29,7 +29,7 @@ def ulysses(query: Tensor, key: Tensor, value: Tensor, size: int) -> Tensor:
 
     def trade(tensor: Tensor, split: int, join: int) -> Tensor:
         sent = torch.stack(tensor.chunk(n, split))
-        arrived = funcol.all_to_all_single_autograd(sent, None, None, dist.group.WORLD)
+        arrived = funcol.all_to_all_single_autograd(sent, None, None, dist.group.WORLD)  # type: ignore[arg-type]
         return torch.cat(arrived.unbind(), join)
 
     def pad(tensor: Tensor, more_rows: int, more_heads: int = 0) -> Tensor:

@@ -70,6 +70,8 @@ class Scope(TorchFunctionMode):
         kwargs = kwargs or {}
         if not torch.compiler.is_compiling():
             return self.call_eagerly(function, args, kwargs)
+        if getattr(function, "__name__", "") == "unflatten":
+            function = torch.unflatten  # Dynamo 2.11 cannot trace the method's call of super()
         # Dynamo shows us a checkpoint as one call, and would trace its body with the scope off.
         if len(args) > 0 and not isinstance(args[0], Tensor) and callable(args[0]):
             return function(lambda *a, **k: self.run(args[0], *a, **k), *args[1:], **kwargs)

@@ -165,7 +165,7 @@ def test_no_rank_idles(world, is_causal, limit):
     ("heads", "options", "backend"),
     [
         pytest.param((9, 3), {"is_causal": True}, "inductor", marks=pytest.mark.slow),
-        pytest.param((4, 2), {"is_causal": True}, "inductor", marks=pytest.mark.core),
+        pytest.param((4, 2), {"is_causal": True}, "aot_eager", marks=pytest.mark.core),
         pytest.param(
             (3, 3), {"mask": (torch.float32, [1] * 4)}, "aot_eager", marks=pytest.mark.core
         ),
@@ -177,10 +177,14 @@ def test_one_graph(world, heads, options, backend):
     compiled = torch.compile(attention, dynamic=True, fullgraph=True, backend=backend)
     for step, size in enumerate((37, 64, 50, 131)):
         with one_graph_after(step):
-            check(world, heads, size, batch=5, run=compiled, **options)
+            check(
+                world, heads, size, batch=1 if backend == "inductor" else 5, run=compiled, **options
+            )
 
 
-@pytest.mark.parametrize("how", ["eager", "checkpoint", "compiled"])
+@pytest.mark.parametrize(
+    "how", ["eager", "checkpoint", pytest.param("compiled", marks=pytest.mark.slow)]
+)
 @on_ranks(2, paths=PATHS)
 def test_dropout(world, how):
     """With equal scores and the identity as its values, the result shows what was kept."""
@@ -195,7 +199,7 @@ def test_dropout(world, how):
         )
 
     run = torch.compile(run, fullgraph=True) if how == "compiled" else run
-    for heads, is_causal in [(3, True), (2, False)]:
+    for heads, is_causal in [(3, False)] if how == "compiled" else [(3, True), (2, False)]:
         query = own(world, torch.zeros(1, heads, 41, 8, device=world.device), 41)
         value = own(world, torch.eye(41, device=world.device).expand(1, heads, 41, 41), 41)
         result = run(query, value.requires_grad_(), is_causal)

@@ -18,9 +18,9 @@ PAGES = [
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("launcher", [[sys.executable], torchrun(2)], ids=["alone", "torchrun"])
-def test_the_demo(launcher):
-    table = output_of(*launcher, "-m", "fused_gather", "demo", cwd=ROOT).rpartition("\n\n")[2]
+def test_the_demo():
+    """tests/native/test_plain_install.py runs it without a launcher."""
+    table = output_of(*torchrun(2), "-m", "fused_gather", "demo", cwd=ROOT).rpartition("\n\n")[2]
     rows = {label: rest for label, *rest in (re.split(r"  +", line) for line in table.splitlines())}
     stock_shape, fused_shape = rows["output shape"]
     assert fused_shape == "[batch, 4, s, 8]"

@@ -1,6 +1,7 @@
 """The mixture of experts against an unsharded model, compiled with Inductor on one graph."""
 
 import copy
+import os
 
 import pytest
 import torch
@@ -48,4 +49,6 @@ def test_experts(world):
 
 @pytest.mark.slow
 def test_as_a_program():
-    assert output_of(*torchrun(3), "-m", "examples.experts", cwd=ROOT).endswith("[100, 16]\n")
+    eager = os.environ | {"TORCHDYNAMO_DISABLE": "1"}  # the test above compiles it
+    output = output_of(*torchrun(2), "-m", "examples.experts", cwd=ROOT, env=eager)
+    assert output.endswith("[100, 16]\n")

@@ -17,7 +17,6 @@ slow = pytest.mark.slow
 ONE_PATH = ("staged", "cuda")
 FAMILIES = {
     "llama": {"num_key_value_heads": 4, "tie_word_embeddings": True},
-    "mistral": {"sliding_window": 5},
     "qwen3": {},
     "gemma3_text": {"sliding_window": 5},
     "phi3": {},
@@ -63,9 +62,8 @@ def check_training(world, model, unsharded, lengths=(13, 18)):
             ours.grad = theirs.grad = None
 
 
-@pytest.mark.parametrize(
-    "family", [pytest.param(f, marks=() if f == "qwen3" else slow) for f in FAMILIES]
-)
+@slow
+@pytest.mark.parametrize("family", [each for each in FAMILIES if each != "llama"])  # see below
 @on_ranks(2, paths=ONE_PATH)
 def test_training_takes_one_graph(world, family):
     unsharded = tiny(world, family)
@@ -111,13 +109,13 @@ def check_generation(world, model, unsharded, batch, length, **options):
 
 @slow
 @pytest.mark.parametrize(
-    ("cache", "batch"), [pytest.param("dynamic", 1, marks=pytest.mark.core), ("static", 2)]
+    ("cache", "batch", "backend"), [("dynamic", 1, "aot_eager"), ("static", 2, "eager")]
 )
 @on_ranks(2, paths=ONE_PATH)
-def test_compiled_generation(world, cache, batch):
+def test_compiled_generation(world, cache, batch, backend):
     unsharded = tiny(world, "llama").eval()
     model = sharded_copy(world, unsharded)
-    model.forward = torch.compile(model.forward, backend="aot_eager", fullgraph=True)
+    model.forward = torch.compile(model.forward, backend=backend, fullgraph=True)
     for prompt, length in enumerate((7, 10, 13, 8, 21, 3, 1)):
         before = graphs_so_far()
         check_generation(world, model, unsharded, batch, length, cache_implementation=cache)

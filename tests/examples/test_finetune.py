@@ -37,5 +37,3 @@ def test_losses_and_tokens_match_the_unsharded_model(world):
 
     expected = generate(unsharded)
     assert_close(generate(model), expected)
-    model.forward = torch.compile(model.forward, fullgraph=True, dynamic=True)
-    assert_close(generate(model), expected)

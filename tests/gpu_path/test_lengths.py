@@ -19,7 +19,7 @@ from tests.support.compiling import graphs_so_far
 from tests.support.pipelines import count_pipelines, running_on
 from tests.support.world import on_the_stand_in
 
-pytestmark = pytest.mark.core
+core = pytest.mark.core
 LENGTHS = fresh_lengths(30)
 
 
@@ -48,7 +48,7 @@ def test_a_block_beside_padding(world):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("rank", [0, RANKS - 1])
+@pytest.mark.parametrize("rank", [0, pytest.param(RANKS - 1, marks=core)])
 @on_the_stand_in
 def test_a_batch_takes_one_graph_on_every_rank(world, rank):
     lengths = [*LENGTHS, *range(4090, 4104), 8185, 8192]
@@ -57,6 +57,7 @@ def test_a_batch_takes_one_graph_on_every_rank(world, rank):
 
 
 @pytest.mark.slow
+@core
 @on_the_stand_in
 def test_a_block_under_async_tp(world):
     """The guide's recipe, with nothing but the option."""
@@ -70,6 +71,7 @@ def test_a_block_under_async_tp(world):
     assert symmetric_memory.counts["workspaces"] > 0
 
 
+@core
 @pytest.mark.parametrize("is_ours", [False, True])
 @on_the_stand_in
 def test_a_norm_with_few_rows_and_with_many(world, is_ours):
@@ -90,7 +92,7 @@ def test_a_norm_with_few_rows_and_with_many(world, is_ours):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float32, marks=core)])
 @on_the_stand_in
 def test_causal_attention_with_odd_heads(world, dtype):
     """9 heads on 2 ranks, so each takes an early and a late piece of the queries."""
@@ -112,6 +114,7 @@ def test_causal_attention_with_odd_heads(world, dtype):
     assert torch.cuda.max_memory_allocated() - before < 130003**2 / 4
 
 
+@core
 @on_the_stand_in
 def test_float32_attention_on_head_shards(world):
     join_fake_group(2)

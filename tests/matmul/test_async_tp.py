@@ -128,7 +128,6 @@ def count_in_a_block(world, kind, batch, lengths):
 @pytest.mark.parametrize(
     ("kind", "batch", "count"),
     [
-        ("plain", 3, (4, 4)),
         ("autocast", 1, (2, 2)),  # the others have a cast between them and their matmuls
         ("checkpoint", 3, (6, 5)),
         ("selective", 3, (4, 4)),

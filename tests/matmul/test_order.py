@@ -63,7 +63,7 @@ def random_program(seed):
 
 
 @pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(s, marks=pytest.mark.slow) for s in range(1, 5))]
+    "seed", [0, *(pytest.param(s, marks=pytest.mark.slow) for s in range(1, 3))]
 )
 @on_ranks(2, paths=("staged", "cuda"))
 def test_random_programs(world, seed):

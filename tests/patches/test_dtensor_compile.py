@@ -26,7 +26,6 @@ def test_a_shrinking_length_is_never_stale(world):
 
 
 @pytest.mark.slow
-@pytest.mark.core
 @pytest.mark.parametrize("style", ["default", "static", "dynamic", "marked", "other dim marked"])
 @on_ranks(3, paths=("direct", "cuda"))
 def test_one_shard_stays_the_same_while_the_whole_changes(world, style):

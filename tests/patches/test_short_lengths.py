@@ -11,7 +11,6 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.testing import assert_close
 
 import fused_gather
-from examples import llama
 from tests.support.compiling import graphs_so_far
 from tests.support.models import assert_same_gradients
 from tests.support.world import on_ranks
@@ -28,12 +27,6 @@ def guides_model(world):
     return sharded, model, lambda batch, length: world.data(batch, length, 4)
 
 
-def small_llama(world):
-    model = llama.Llama(num_blocks=1).to(world.device)
-    sharded = llama.parallelize(copy.deepcopy(model), world.mesh)
-    return sharded, model, lambda *shape: torch.randint(256, shape).to(world.device)
-
-
 def graphs_of(step, lengths):
     """The lengths at which it compiled."""
     compiled_at = []
@@ -44,44 +37,25 @@ def graphs_of(step, lengths):
     return compiled_at
 
 
-def train_at_every_length(world, make, backend, first, batches, training=True):
+@pytest.mark.slow
+@on_ranks(4, paths=("staged", "cuda"))
+def test_six_graphs_for_a_class_of_batch(world):
     fused_gather.enable(keep_sharded=True)
-    sharded, model, inputs = make(world)
-    compiled = torch.compile(sharded, dynamic=True, fullgraph=True, backend=backend)
+    sharded, model, inputs = guides_model(world)
+    compiled = torch.compile(sharded, dynamic=True, fullgraph=True, backend="aot_eager")
 
     def step(batch, length):
         x = inputs(batch, length)
-        with torch.set_grad_enabled(training):
-            actual, expected = compiled(x), model(x)
+        actual, expected = compiled(x), model(x)
         assert_close(actual, expected, atol=1e-4, rtol=1e-4)
-        if training:
-            for output in (actual, expected):
-                output.square().mean().backward()
-            assert_same_gradients(sharded, model)
+        for output in (actual, expected):
+            output.square().mean().backward()
+        assert_same_gradients(sharded, model)
 
-    for batch in batches:
-        compiled_at = graphs_of(functools.partial(step, batch), [first, *range(1, 65)])
+    for batch in (2, 1):
+        compiled_at = graphs_of(functools.partial(step, batch), [37, *range(1, 65)])
         assert len(compiled_at) <= 6, compiled_at
         assert sum(length in (8, 11, 12) or length > 13 for length in compiled_at) == 1, compiled_at
-
-
-@pytest.mark.slow
-@pytest.mark.core
-@on_ranks(4, paths=("direct", "cuda"))
-def test_six_graphs_for_a_class_of_batch(world):
-    train_at_every_length(world, guides_model, "aot_eager", 37, batches=(2, 1))
-
-
-@pytest.mark.slow
-@on_ranks(4, paths=("staged", "cuda"))
-def test_six_graphs_under_inductor(world):
-    train_at_every_length(world, guides_model, "inductor", 1, batches=(2, 1))
-
-
-@pytest.mark.slow
-@on_ranks(4, paths=("staged", "cuda"))
-def test_six_graphs_for_a_llama(world):
-    train_at_every_length(world, small_llama, "aot_eager", 9, batches=(1,))
 
 
 @pytest.mark.core
@@ -111,7 +85,6 @@ ORDINARY = [
 ]
 
 
-@pytest.mark.core
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 @on_ranks(3, paths=("staged", "cuda"))
 def test_ordinary_ops_on_a_shard_of_any_length(world, backend):

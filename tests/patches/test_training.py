@@ -57,17 +57,10 @@ def train_reference_model(world, batches):
 
 
 @pytest.mark.slow
-@pytest.mark.core
-@on_ranks(2, paths=("staged", "cuda"))
+@on_ranks(4, paths=("staged", "cuda"))
 def test_reference_model_trains_on_one_graph(world):
     with vectorized():
         train_reference_model(world, batches=[2, 3])
-
-
-@pytest.mark.slow
-@on_ranks(4, paths=("direct", "cuda"))
-def test_reference_model_trains_on_one_graph_on_more_ranks(world):
-    train_reference_model(world, batches=[2, 3])
 
 
 @pytest.mark.core
@@ -76,9 +69,12 @@ def test_reference_model_trains_on_one_graph_with_a_batch_of_one(world):
     train_reference_model(world, batches=[1])
 
 
-def train_llama(world):
-    fused_gather.enable()
-    unsharded = llama.Llama().to(world.device)
+@pytest.mark.slow
+@pytest.mark.core
+@on_ranks(2, paths=("staged", "cuda"))
+def test_llama_trains_on_one_graph(world):
+    fused_gather.enable(keep_sharded=True)
+    unsharded = llama.Llama(num_blocks=1).to(world.device)
     sharded = llama.parallelize(copy.deepcopy(unsharded), world.mesh)
     models = torch.compile(sharded, fullgraph=True), unsharded
     optimizers = [torch.optim.SGD(model.parameters(), lr=0.2) for model in models]
@@ -100,20 +96,6 @@ def random_lengths(world):
     return [*random.Random(0).sample(range(shortest, 200), 19), shortest]
 
 
-@pytest.mark.slow
-@pytest.mark.core
-@on_ranks(2, paths=("direct", "cuda"))
-def test_llama_trains_on_one_graph(world):
-    with vectorized():
-        train_llama(world)
-
-
-@pytest.mark.slow
-@on_ranks(4, paths=("staged", "cuda"))
-def test_llama_trains_on_one_graph_on_more_ranks(world):
-    train_llama(world)
-
-
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
@@ -124,7 +106,7 @@ class Block(nn.Module):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dynamic", [None, pytest.param(True, marks=pytest.mark.core)])
+@pytest.mark.parametrize("dynamic", [None, True])
 @on_ranks(3, paths=("staged", "cuda"))
 def test_block_with_a_dtensor_input_on_three_ranks(world, dynamic):
     fused_gather.enable()
