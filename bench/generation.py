@@ -20,7 +20,6 @@ import fused_gather
 from bench import measure
 from bench.report import add_output_option, hardware, print_table, save_json
 from bench.training import VOCABULARY, transformers_llama
-from examples import plan
 
 PROMPTS, NEW_TOKENS, ROUNDS = (201, 77, 131), 8, 15
 

@@ -24,7 +24,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 import fused_gather
 from bench import measure
 from bench.report import add_output_option, hardware, print_table, progress, save_json
-from examples.plan import parallelize
+
 from tests import stand_in
 from tests.stand_in import symmetric_memory
 

@@ -28,7 +28,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 import fused_gather
 from bench import measure
 from bench.report import add_output_option, hardware, plot, print_table, progress, save_json
-from examples import finetune, llama, plan
+from examples import finetune, llama
 
 BATCH, VOCABULARY, WIDTH = 4, 1024, 256
 LENGTHS = random.Random(0).sample(range(64, 256), 16)

@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fused_gather
 from examples import ranks
-from examples.plan import parallelize
+
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = [

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import fused_gather
 from examples import ranks
 from examples.finetune import MODEL
-from examples.plan import parallelize
+
 
 PROMPTS = [
     "The capital of France is Paris, and the capital of Italy is",

@@ -5,6 +5,7 @@ from fused_gather._attention import attention
 from fused_gather._batch import gather_batch, gather_samples
 from fused_gather._gather import gather_ragged, gather_unpad, take_shard
 from fused_gather._matmul import gather_matmul, matmul_reduce_scatter
+from fused_gather._models import context_parallel, tensor_parallel
 from fused_gather._reduce_scatter import reduce_scatter_ragged, reduce_scatter_unpad
 from fused_gather._switch import disable, enable, enabled, is_enabled
 
@@ -14,6 +15,7 @@ __all__ = [
     "all_to_all_ragged",
     "all_to_all_unpad",
     "attention",
+    "context_parallel",
     "disable",
     "enable",
     "enabled",
@@ -27,4 +29,5 @@ __all__ = [
     "reduce_scatter_ragged",
     "reduce_scatter_unpad",
     "take_shard",
+    "tensor_parallel",
 ]

@@ -98,7 +98,7 @@ class Run:
         out.mkdir(parents=True, exist_ok=True)
         if resumes:
             with tarfile.open(out / "logs.tar.gz") as archive:
-                archive.extractall(logs, filter="data")
+                archive.extractall(logs)  # written by this program
             self.verdicts = json.loads((logs / "verdicts.json").read_text())
 
     def verdict(self, job):

@@ -64,7 +64,7 @@ def attention(
 
     queries, keys, values = exchange.collect(query, key, value, work, key_size is None)
     if attend is None:
-        result = _attend_by_piece(queries, keys, values, mask, work, dropout_p, scale)
+        result = attend_by_piece(queries, keys, values, mask, work, dropout_p, scale)
     elif queries.size(1) == 0:
         result = kernels.of_nothing(queries, keys, values, None)
     else:
@@ -73,7 +73,7 @@ def attention(
     return exchange.hand_back(result, work)
 
 
-def _attend_by_piece(
+def attend_by_piece(
     queries: Tensor,
     key: Tensor,
     value: Tensor,
@@ -82,7 +82,7 @@ def _attend_by_piece(
     dropout_p: float,
     scale: float | None,
 ) -> Tensor:
-    pieces, is_zigzag = work.own_pieces(), work.num_pieces > work.num_parts
+    pieces, is_zigzag = work.pieces_of(work.part), work.num_pieces > work.num_parts
     if is_zigzag and (queries.is_cpu or mask is not None):
         # Under a mask a kernel computes the hidden scores too, and shorter pieces have fewer.
         pieces = [half for piece in pieces for half in _halves(*piece)]

@@ -1,12 +1,10 @@
 """The part of a mask that a rank needs. A dim of length 1 broadcasts, and so stays."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
+from fused_gather._all_reduce import sum_gradients
 from fused_gather._attention.work import Work
-from fused_gather._torch import names
 
 
 def own_heads(mask: Tensor, query: Tensor, work: Work) -> Tensor:
@@ -18,8 +16,7 @@ def own_heads(mask: Tensor, query: Tensor, work: Work) -> Tensor:
             f"attn_mask is {list(mask.shape)}, which does not broadcast to {whole}; pass the mask "
             "of the whole sequence on every rank"
         )
-    if mask.requires_grad and torch.is_grad_enabled():
-        mask = _SumGradient.apply(mask, work.group_name)
+    (mask,) = sum_gradients([mask], work.group_name)
     return cut(mask.view(shape), 1, work.column * work.heads[0], work.heads[0])
 
 
@@ -34,17 +31,3 @@ def with_causal(mask: Tensor | None, start: int, query: Tensor, key: Tensor) -> 
     if mask is None:
         return is_seen
     return mask & is_seen if mask.dtype == torch.bool else torch.where(is_seen, mask, -torch.inf)
-
-
-class _SumGradient(torch.autograd.Function):
-    """Each rank has the gradient of its own heads and queries."""
-
-    @staticmethod
-    def forward(ctx: Any, mask: Tensor, group_name: str) -> Tensor:
-        ctx.group_name = group_name
-        return mask.view_as(mask)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        pending = names.c10d.all_reduce.default(grad.contiguous(), "sum", ctx.group_name)
-        return names.c10d.wait_tensor.default(pending), None

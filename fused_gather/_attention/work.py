@@ -69,13 +69,13 @@ class Work:
         """How many of each rank's queries this one computes."""
         return [self.shares(rank).get(self.part, 0) for rank in range(self.num_ranks)]
 
-    def own_pieces(self) -> list[tuple[int, int]]:
-        """The first position and the length of each piece that this rank computes."""
+    def pieces_of(self, part: int) -> list[tuple[int, int]]:
+        """The first position and the length of each piece that this part computes."""
         lengths = [0] * self.num_pieces
         for rank in range(self.num_ranks):
             for span in self.spans(rank):
                 lengths[span.piece] = lengths[span.piece] + span.length
-        own = [piece for piece in range(self.num_pieces) if self.part_of(piece) == self.part]
+        own = [piece for piece in range(self.num_pieces) if self.part_of(piece) == part]
         return [(sum(lengths[:piece]), lengths[piece]) for piece in own]
 
 

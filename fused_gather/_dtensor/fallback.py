@@ -14,7 +14,7 @@ from fused_gather._dtensor.call import Call
 from fused_gather._torch import names
 
 _log = logging.getLogger("fused_gather")
-_logged: set[tuple[Any, str]] = set()
+_logged: set[str] = set()
 _LIBRARIES = str(Path(torch.__file__).parent), str(Path(__file__).parents[1])
 
 
@@ -50,7 +50,7 @@ def run_whole(call: Call) -> Any:
     if not serves(call.op) or draws(call):
         raise refusal(call)
     if any(map(specs.splits_of, call.inputs)):
-        _log_once(call.op, call.inputs)
+        log_once(call.op, describe(call.inputs))
     return run_whole_silently(call)
 
 
@@ -112,11 +112,11 @@ def describe(inputs: list[DTensor]) -> str:
     return " and ".join(f"{list(each.shape)} placed {list(each.placements)}" for each in inputs)
 
 
-def _log_once(op: Any, inputs: list[DTensor]) -> None:
+def log_once(op: Any, operands: str) -> None:
     context = names.TracingContext.try_get()
     stack = context.extract_stack() if context else traceback.extract_stack()
     lines = [f"{f.filename}:{f.lineno}" for f in stack if not f.filename.startswith(_LIBRARIES)]
     # Below Dynamo the op comes again, without a line.
-    if lines and (op, lines[-1]) not in _logged:
-        _logged.add((op, lines[-1]))
-        _log.warning("%s: fused_gather gathers %s to run %s", lines[-1], describe(inputs), op)
+    if lines and lines[-1] not in _logged:
+        _logged.add(lines[-1])
+        _log.warning("%s: fused_gather gathers %s to run %s", lines[-1], operands, op)

@@ -21,15 +21,21 @@ from fused_gather._dtensor import specs
 from fused_gather._torch import names
 
 _KEY = "fused_gather.scope"
+_COPY_A_PROPERTY = "to", "type_as", "view_as", "reshape_as", "expand_as"
 # These only describe their second tensor, or manage autograd.
-_COMPUTE_NOTHING = {
-    *("to", "type_as", "view_as", "reshape_as", "expand_as", "new_tensor", "is_same_size"),
+COMPUTE_NOTHING = {
+    *(*_COPY_A_PROPERTY, "new_tensor", "is_same_size"),
     *("__set__", "backward", "grad", "_has_compatible_shallow_copy_type"),
 }
 _ASSIGNMENTS = {
     f"__{name}__"
     for name in ("setitem", "iadd", "isub", "imul", "idiv", "itruediv", "ifloordiv", "imod", "ipow")
 } | {"__iand__", "__ior__", "__ixor__", "iadd", "isub", "imul", "itruediv", "setitem"}
+
+
+def is_write(name: str) -> bool:
+    """Whether the function of that name writes to its first argument."""
+    return name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__"))
 
 
 class Scope(TorchFunctionMode):
@@ -49,14 +55,13 @@ class Scope(TorchFunctionMode):
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """The scope is off meanwhile."""
         name = getattr(function, "__name__", "")
-        if name in _COMPUTE_NOTHING:
+        if name in COMPUTE_NOTHING:
             return function(*args, **kwargs)
-        is_in_place = name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__"))
-        targets = specs.tensors_in([args[0] if is_in_place and args else kwargs.get("out")])
+        targets = specs.tensors_in([args[0] if is_write(name) and args else kwargs.get("out")])
         # A plain tensor stays one, so what is written to it must be whole.
         is_plain = len(targets) > 0 and not any([isinstance(x, DTensor) for x in targets])
         convert = _whole if is_plain else self._replicated
-        return function(*_map(convert, args), **{k: _map(convert, v) for k, v in kwargs.items()})
+        return function(*map_tensors(convert, args), **{k: map_tensors(convert, v) for k, v in kwargs.items()})
 
     def _replicated(self, tensor: Tensor) -> Tensor:
         # Torch takes a scalar as it is, but would give it a DTensor as its gradient.
@@ -68,6 +73,8 @@ class Scope(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if getattr(function, "__name__", "") in _COPY_A_PROPERTY and _are_mixed(args):
+            return _copy_property(function.__name__, *args, **kwargs)
         if not torch.compiler.is_compiling():
             return self.call_eagerly(function, args, kwargs)
         if getattr(function, "__name__", "") == "unflatten":
@@ -75,11 +82,11 @@ class Scope(TorchFunctionMode):
         # Dynamo shows us a checkpoint as one call, and would trace its body with the scope off.
         if len(args) > 0 and not isinstance(args[0], Tensor) and callable(args[0]):
             return function(lambda *a, **k: self.run(args[0], *a, **k), *args[1:], **kwargs)
-        if self._takes(args, kwargs):
+        if self.takes(function, args, kwargs):
             return self.call(function, args, kwargs)
         return function(*args, **kwargs)
 
-    def _takes(self, args: Any, kwargs: Any) -> bool:
+    def takes(self, function: Any, args: Any, kwargs: Any) -> bool:
         """A DTensor of another mesh, such as FSDP2's, may be among ranks with different inputs."""
         found = [x for x in specs.tensors_in([*args, *kwargs.values()]) if isinstance(x, DTensor)]
         return len(found) > 0 and all([x.device_mesh == self.mesh for x in found])
@@ -89,7 +96,7 @@ class Scope(TorchFunctionMode):
         if name == "__get__":
             return function(*args)
         self._follow_checkpoint()
-        if name in _COMPUTE_NOTHING or not self._takes(args, kwargs):
+        if name in COMPUTE_NOTHING or not self.takes(function, args, kwargs):
             return function(*args, **kwargs)
         first = names.next_sequence_number() if self._first_node is None else self._first_node
         # The plain tensors that an op makes for itself are alike on all ranks too.
@@ -103,9 +110,15 @@ class Scope(TorchFunctionMode):
         self._claim([args[0] if result is None and args else result], first)
         return result
 
+    def is_entered(self) -> bool:
+        return any([type(x) is type(self) and x.mesh == self.mesh for x in names.function_modes()])
+
+    def forward(self, module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self.run(forward, *args, **kwargs)
+
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Calls a function in this scope, and later its backward pass and recomputation."""
-        if any([type(x) is type(self) and x.mesh == self.mesh for x in names.function_modes()]):
+        if self.is_entered():
             return function(*args, **kwargs)
         if torch.compiler.is_compiling():
             # Within a checkpoint Dynamo takes a graph's first entry to a mode for a side effect.
@@ -145,6 +158,18 @@ class Scope(TorchFunctionMode):
         return self
 
 
+def _are_mixed(args: Any) -> bool:
+    is_pair = len(args) > 1 and isinstance(args[1], Tensor)
+    return is_pair and isinstance(args[0], DTensor) != isinstance(args[1], DTensor)
+
+
+def _copy_property(name: str, tensor: Tensor, other: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """In inference mode both tensors would reach DTensor's dispatcher, which refuses the mix."""
+    if name in ("to", "type_as"):
+        return tensor.to(other.device, other.dtype, *args, **kwargs)
+    return getattr(tensor, name.removesuffix("_as"))(other.shape)
+
+
 def _enter_and_leave(scope: Scope) -> None:
     with scope:
         pass
@@ -155,11 +180,11 @@ def mesh_of(node: Any) -> DeviceMesh | None:
     return node.metadata.get(_KEY)
 
 
-def _map(convert: Callable[[Tensor], Tensor], value: Any) -> Any:
+def map_tensors(convert: Callable[[Tensor], Tensor], value: Any) -> Any:
     if isinstance(value, Tensor):
         return convert(value)
     if type(value) in (list, tuple):
-        return type(value)([_map(convert, each) for each in value])
+        return type(value)([map_tensors(convert, each) for each in value])
     return value
 
 
@@ -167,10 +192,15 @@ def _whole(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def enter_in_forward(module: nn.Module, scope: Scope) -> None:
-    """Hooks would miss a direct call of `forward`, and leave the scope on after an interrupt."""
+def has_scope(module: nn.Module) -> bool:
+    return "_fused_gather_scopes" in vars(module)
+
+
+def enter_in_forward(module: nn.Module, scope: Any) -> None:
+    """Has `scope.forward` call the module's. Hooks would miss a direct call of `forward`, and leave
+    the scope on after an interrupt."""
     scopes = vars(module).get("_fused_gather_scopes", ())
-    if any(type(each) is type(scope) and each.mesh == scope.mesh for each in scopes):
+    if any(type(each) is Scope and each.mesh == scope.mesh for each in scopes):
         return
     if not scopes:
         vars(module)["_fused_gather_forward"] = module.forward
@@ -181,8 +211,8 @@ def enter_in_forward(module: nn.Module, scope: Scope) -> None:
 def _forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
     function = self._fused_gather_forward
     for scope in self._fused_gather_scopes[1:]:
-        function = functools.partial(scope.run, function)
-    return self._fused_gather_scopes[0].run(function, *args, **kwargs)
+        function = functools.partial(scope.forward, self, function)
+    return self._fused_gather_scopes[0].forward(self, function, *args, **kwargs)
 
 
 @functools.cache

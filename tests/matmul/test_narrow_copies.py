@@ -73,7 +73,7 @@ def test_a_training_step(world, kind, batch, hidden, widths):
             for ours, theirs in zip(step(compiled, size), step(eager, size), strict=True):
                 assert_close(ours, theirs, atol=tolerance * theirs.abs().max().item(), rtol=0)
     copied = set(copied_widths(lambda: step(compiled, 17)))
-    assert world.rank == 1 or copied == widths
+    assert world.rank == 1 or copied == widths, copied
 
 
 @on_ranks(2, paths=("staged", "cuda"))

@@ -1,6 +1,7 @@
 """How each scenario fails without its patch: a pattern for "Type: message" and "at statement"."""
 
-_ON_PARITY = r"^RecompileError: .* % 2\) == 0"
+# Torch writes that guard in either way.
+_ON_PARITY = r"^RecompileError: .*( % 2\) == 0|== 2\*x._local_tensor.size)"
 _MERGED = r"^AssertionError: assert 1 == 2.*all_gather"
 _GATHERS = r"^AssertionError: assert not \[all_gather"
 _RUNS_IT = "^AssertionError: torch would now run it"
@@ -34,7 +35,7 @@ FAILURES = {
     "cheapest_plan": "^RecompileError: .* / 1024.0",
     "replicated_linear": _GATHERS,
     "replicated_matmul": _GATHERS,
-    "local_gradient": "^RecompileError: .*distributed/tensor/_api.py",
+    "local_gradient": r"^RecompileError: .*(distributed/tensor/_api.py|// 2\)+ == .*_run_backward)",
     "stale_length": r"^AssertionError: assert \[6, 6\] == \[6, 7\]",
     "shard_as_input": "^RecompileError: .*size mismatch at index 0",
     "cached_mesh": r"^AssertionError: assert \[False, (False, False|True, True)\]",

@@ -1,0 +1,77 @@
+"""Transformers' layers of experts, which take [tokens, width] and each token's experts and weights.
+
+Their code depends on data, so it runs on plain tensors: this rank's tokens, or its experts.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from fused_gather import _groups
+from fused_gather._all_reduce import all_reduce
+from fused_gather._models import shards
+
+
+def is_layer_of_experts(module: nn.Module) -> bool:
+    """With all its state in parameters of its own, which have one row for each expert."""
+    if "_is_expert_parallel" not in vars(module) or list(module.buffers()):
+        return False
+    count = getattr(module, "num_experts", None)
+    return all("." not in name and x.size(0) == count for name, x in module.named_parameters())
+
+
+class _Overlay:
+    """Stands for a module within its own `forward`, with some other attributes."""
+
+    def __init__(self, module: nn.Module, attributes: dict[str, Any]) -> None:
+        self._module, self._attributes = module, attributes
+
+    def __getattr__(self, name: str) -> Any:
+        return self._attributes[name] if name in self._attributes else getattr(self._module, name)
+
+
+def run(mesh: DeviceMesh, module: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    operands = [*args, *kwargs.values()]
+    is_known = len(operands) == 3 and all([isinstance(x, Tensor) and x.dim() == 2 for x in operands])
+    if is_known and not operands[1].is_floating_point():
+        weights = dict(module.named_parameters())
+        if all([shards.dim_of(each) == 0 for each in weights.values()]):
+            return _on_own_experts(mesh, module, weights, *operands)
+        if shards.dim_of(operands[0]) == 0:
+            weights = {name: shards.shared([x], mesh)[0] for name, x in weights.items()}
+            result = _call(module, weights, *[shards.own(each, 0, mesh) for each in operands])
+            return shards.join(result, 0, operands[0].size(0), mesh)
+    return forward(*args, **kwargs)
+
+
+def _on_own_experts(
+    mesh: DeviceMesh,
+    module: Any,
+    weights: dict[str, Any],
+    tokens: Tensor,
+    choices: Tensor,
+    scores: Tensor,
+) -> Tensor:
+    count, first = shards.extent(module.num_experts, mesh)
+    tokens, scores = shards.shared([tokens, scores], mesh)
+    choices = shards.whole(choices) - first
+    is_away = (choices < 0) | (choices >= count)
+    attributes: dict[str, Any] = {name: shards.local(each) for name, each in weights.items()}
+    # The layer skips a choice of one past its last expert.
+    attributes |= {"num_experts": count, "_is_expert_parallel": True}
+    choices, scores = choices.masked_fill(is_away, count), scores.masked_fill(is_away, 0)
+    return all_reduce(_call(module, attributes, tokens, choices, scores), _groups.name_of(mesh))
+
+
+def _call(module: Any, attributes: dict[str, Any], tokens: Tensor, *routing: Tensor) -> Tensor:
+    if tokens.size(0) == 0:
+        result = torch.zeros_like(tokens)
+    else:
+        result = type(module).forward(_Overlay(module, attributes), tokens, *routing)
+    if torch.is_grad_enabled() and not result.requires_grad:
+        # A rank that had nothing to do must still take part in the backward pass.
+        for each in (tokens, routing[1], *attributes.values()):
+            result = result + each[:0].sum() if isinstance(each, Tensor) else result
+    return result

@@ -1,0 +1,125 @@
+"""Reads a tensor-parallel plan. It says only how weights are split: the scope finds the rest."""
+
+import collections
+import fnmatch
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+from torch.distributed.tensor import parallel
+
+from fused_gather._models import experts, modules
+
+COLUMNS, WHOLE_COLUMNS, ROWS, EXPERTS = "columns", "columns, gathered", "rows", "experts"
+Splits = dict[nn.Module, str]
+_SPLIT_NO_WEIGHT = (
+    *(parallel.SequenceParallel, parallel.PrepareModuleInput, parallel.PrepareModuleOutput),
+    parallel.PrepareModuleInputOutput,
+)
+
+
+def _matches(module: nn.Module, path: list[str]) -> Iterator[nn.Module]:
+    if not path:
+        yield module
+        return
+    for name, child in module.named_children():
+        if fnmatch.fnmatch(name, path[0]):
+            yield from _matches(child, path[1:])
+
+
+def _is_layer(module: nn.Module) -> bool:
+    return isinstance(modules.base_layer(module), nn.Linear | nn.Embedding)
+
+
+def of_styles(model: nn.Module, plan: Any) -> Splits:
+    if not isinstance(plan, dict | parallel.ParallelStyle):
+        raise ValueError(f"plan is {plan!r}; pass a dict of module names and ParallelStyles")
+    if not plan:
+        raise ValueError("the plan names no module; name some, or pass None for the model's own")
+    splits = {}
+    for name, style in plan.items() if isinstance(plan, dict) else [("", plan)]:
+        if not (found := list(_matches(model, name.split(".") if name else []))):
+            raise ValueError(
+                f"the plan names {name!r}, which is no module of {type(model).__name__}; use a "
+                "name of named_modules(), with * for any one part"
+            )
+        if type(style) in _SPLIT_NO_WEIGHT:
+            continue
+        if type(style) not in (parallel.ColwiseParallel, parallel.RowwiseParallel):
+            raise NotImplementedError(
+                f"the plan has {style!r} for {name!r}; use the styles of "
+                "torch.distributed.tensor.parallel themselves"
+            )
+        if odd := [each for each in found if not _is_layer(each)]:
+            raise NotImplementedError(
+                f"the plan has {type(style).__name__} for {name!r}, a {type(odd[0]).__name__}; "
+                "name a Linear or an Embedding"
+            )
+        kind = COLUMNS if style.output_layouts[0].is_shard() else WHOLE_COLUMNS
+        splits |= dict.fromkeys(found, ROWS if type(style) is parallel.RowwiseParallel else kind)
+    return splits
+
+
+def of_model(model: nn.Module) -> Splits:
+    """The plan that it ships. A wrapper, such as peft's, may lie around the model that has one."""
+    splits = {}
+    for owner in model.modules():
+        shipped = vars(owner).get("_tp_plan") or getattr(type(owner), "_tp_plan", None) or {}
+        for name, style in shipped.items():
+            if isinstance(style, str) and ("rowwise" in style or "colwise" in style):
+                is_whole = "gather" in style or "packed" in style
+                kind = ROWS if "rowwise" in style else WHOLE_COLUMNS if is_whole else COLUMNS
+                splits |= dict.fromkeys(filter(_is_layer, _matches(owner, name.split("."))), kind)
+    splits |= dict.fromkeys(filter(experts.is_layer_of_experts, model.modules()), EXPERTS)
+    if not any(isinstance(modules.base_layer(x), nn.Linear) for x in splits):
+        raise ValueError(
+            f"{type(model).__name__} ships no tensor-parallel plan; pass one, such as "
+            "{'layers.*.up': ColwiseParallel(), 'layers.*.down': RowwiseParallel()}"
+        )
+    return splits
+
+
+def split_dims(splits: Splits) -> dict[nn.Parameter, int]:
+    """A weight that two layers share is split as the first one wants it."""
+    dims: dict[Any, int] = {}
+    for module, kind in splits.items():
+        layer = modules.base_layer(module)
+        if kind == EXPERTS:
+            dims |= dict.fromkeys(module.parameters(), 0)
+        elif isinstance(layer, nn.Embedding):
+            if layer.max_norm is None and not (layer.sparse or layer.scale_grad_by_freq):
+                dims.setdefault(layer.weight, 0 if kind == ROWS else 1)
+        else:
+            # Of an adapter, the half that has the split width.
+            halves = getattr(module, "lora_A" if kind == ROWS else "lora_B", {}).values()
+            for each in [layer, *halves]:
+                dims.setdefault(each.weight, 1 if kind == ROWS else 0)
+                if kind != ROWS and each.bias is not None:
+                    dims.setdefault(each.bias, 0)
+    return dims
+
+
+def roles(model: nn.Module, splits: Splits, num_ranks: int) -> dict[nn.Module, modules.Role]:
+    found: dict[nn.Module, modules.Role] = {}
+    for parent in model.modules():
+        children = collections.defaultdict(list)
+        for name, child in parent.named_children():
+            if isinstance(modules.base_layer(child), nn.Linear):
+                children[splits.get(child)].append(name)
+        columns = children[COLUMNS] + children[WHOLE_COLUMNS]
+        if splits.get(parent) == EXPERTS:
+            found[parent] = experts.run
+        elif "experts" in dict(parent.named_children()):
+            found[parent] = modules.gather_for_router
+        elif len(columns) > 1 or (children[WHOLE_COLUMNS] and children[ROWS]):
+            odd = [x for x in children[COLUMNS] if _cuts_a_head(parent, x, num_ranks)]
+            ahead = tuple(children[WHOLE_COLUMNS] + odd)
+            found[parent] = functools.partial(modules.gather_for_columns, ahead)
+    return found
+
+
+def _cuts_a_head(parent: nn.Module, name: str, num_ranks: int) -> bool:
+    width = getattr(parent, "head_dim", None) or getattr(parent, "attention_head_size", None)
+    rows = modules.base_layer(getattr(parent, name)).weight.size(0)
+    return isinstance(width, int) and rows % width == 0 and rows // width % num_ranks != 0

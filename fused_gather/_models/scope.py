@@ -1,0 +1,154 @@
+"""The scope of a split model: what becomes of each call that meets a split tensor.
+
+A rule of the table may take it. DTensor runs what can keep the split, such as views and pointwise
+ops. Any other function runs on whole tensors, which is right whatever it does.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from fused_gather._dtensor import specs
+from fused_gather._dtensor.scope import COMPUTE_NOTHING, Scope, is_write, map_tensors
+from fused_gather._models import attention, layers, losses, rows, shards
+
+Rules = dict[str, Callable[..., Any]]
+ATTENTION = "scaled_dot_product_attention"
+RULES: Rules = {
+    ATTENTION: attention.attend,
+    "linear": layers.linear,
+    "embedding": layers.embedding,
+    "matmul": layers.matmul,
+    "cross_entropy": losses.cross_entropy,
+    **dict.fromkeys(("cat", "concat", "concatenate"), layers.cat),
+}
+# These two sets return copies in place of views, so only the models that need them get them.
+JOINT_SEQUENCES: Rules = {
+    **dict.fromkeys(("cat", "concat", "concatenate"), rows.cat),
+    **dict.fromkeys(("split", "split_with_sizes"), rows.split),
+    **dict.fromkeys(("__getitem__", "getitem"), rows.take_slice),
+}
+TOKENS: Rules = dict.fromkeys(("view", "reshape"), rows.reshape)
+
+# Beside views and pointwise ops. DTensor gathers for these only if they work along the split dim.
+_KEEP_SPLITS = {
+    *("sum", "mean", "max", "min", "amax", "amin", "argmax", "topk", "sort", "argsort", "gather"),
+    *("softmax", "log_softmax", "layer_norm", "rms_norm", "normalize", "dropout", "stack"),
+    *("scatter", "repeat", "repeat_interleave", "masked_fill", "where", "type_as", "softplus"),
+    *("multiply", "divide", "subtract", "and", "or", "xor", "invert", "truediv", "float"),
+}
+_DESCRIBE = {"size", "dim", "numel", "stride", "len", "element_size", "storage_offset", "retain_grad"}
+_READ_VALUES = {"tolist", "numpy", "item", "__bool__", "__int__", "__float__", "__rmatmul__"}
+
+
+@functools.cache
+def _find_kind(name: str) -> str:
+    bare = name.strip("_")
+    if name in COMPUTE_NOTHING or bare in _DESCRIBE or bare.startswith("is_") or is_write(name):
+        return "as it is"
+    if name in _READ_VALUES or bare == "matmul":
+        return "whole"
+    packet = getattr(torch.ops.aten, bare, None)
+    overloads = [getattr(packet, x) for x in packet.overloads()] if hasattr(packet, "op") else []  # type: ignore[union-attr]
+    if bare == "getitem" or any(op.is_view for op in overloads):
+        return "view"
+    is_pointwise = any(torch.Tag.pointwise in op.tags for op in overloads)
+    is_like = bare.startswith("new_") or bare.endswith("_like")
+    is_alias = not overloads and hasattr(Tensor, name)  # an operator, a cast or a hook
+    return "split" if is_pointwise or is_like or is_alias or bare in _KEEP_SPLITS else "whole"
+
+
+@torch.compiler.assume_constant_result
+def _kind_of(name: str) -> str:
+    return _find_kind(name)
+
+
+class ModelScope(Scope):
+    def __init__(self, mesh: DeviceMesh, rules: Rules, splits_whole_attention: bool) -> None:
+        super().__init__(mesh)
+        self.rules, self.splits_whole_attention = rules, splits_whole_attention
+
+    def takes(self, function: Any, args: Any, kwargs: Any) -> bool:
+        if self.splits_whole_attention and getattr(function, "__name__", "") == ATTENTION:
+            return True
+        return super().takes(function, args, kwargs)
+
+    def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        name = getattr(function, "__name__", "")
+        kind = "as it is" if "out" in kwargs or kwargs.get("inplace") else _kind_of(name)
+        if kind == "as it is":
+            if (is_write(name) or kwargs.get("inplace")) and args and isinstance(args[0], DTensor):
+                layers.forget_products(args[0])
+                if not torch.compiler.is_compiling():
+                    _check_write(name, args[0])
+            return super().call(function, args, kwargs)
+        if name in self.rules:
+            result = self.rules[name](self.mesh, *args, **kwargs)
+            if result is not NotImplemented:
+                if kind == "view" and not torch.compiler.is_compiling():
+                    _note_copies(args[0], result)
+                return result
+
+        is_split = any([_is_split(x) for x in specs.tensors_in([*args, *kwargs.values()])])
+        if name.strip("_") == "getitem" and specs.tensors_in([args[1]]):
+            kind = "whole"
+        if kind != "view":  # a view stays a DTensor, so that a write to it reaches its base
+            convert = shards.whole if kind == "whole" else _whole_unless_sharded
+            args = map_tensors(convert, args)
+            kwargs = {key: map_tensors(convert, value) for key, value in kwargs.items()}
+        if specs.dtensors_in(args, kwargs):
+            result = super().call(function, args, kwargs)
+        else:
+            result = function(*args, **kwargs)
+        tensors = specs.tensors_in([result])
+        is_gathered = kind == "whole" or (tensors and not any([_is_split(x) for x in tensors]))
+        if is_split and is_gathered and not _needs_no_log(name.strip("_"), args):
+            shards.log_gather(name)
+        return result
+
+
+def _is_split(tensor: Tensor) -> bool:
+    return isinstance(tensor, DTensor) and not tensor.placements[0].is_replicate()
+
+
+def _whole_unless_sharded(tensor: Tensor) -> Tensor:
+    return shards.whole(tensor) if shards.dim_of(tensor) is None else tensor
+
+
+def _needs_no_log(name: str, args: Any) -> bool:
+    """A head that reads the first or the last positions mixes none."""
+    if name != "getitem":
+        return name.startswith("new_")
+    index = args[1] if isinstance(args[1], tuple) else (args[1],)
+    starts = [each.start if isinstance(each, slice) else each for each in index]
+    return any([type(x) is int and x == 0 for x in index]) or any(
+        [type(x) is int and x < 0 for x in starts]
+    )
+
+
+def _base_of(tensor: Tensor) -> Any:
+    return tensor if tensor._base is None else tensor._base
+
+
+def _note_copies(source: Tensor, results: Any) -> None:
+    for copy in specs.tensors_in([results]):
+        for one, other in ((source, copy), (copy, source)):
+            twins = vars(_base_of(one)).setdefault("_fused_gather_twins", [])
+            twins.append(weakref.ref(_base_of(other)))
+
+
+def _check_write(name: str, target: Any) -> None:
+    """A copy that stands for a view misses a write to its source, and the other way round."""
+    twins = getattr(_base_of(target), "_fused_gather_twins", ())
+    if any(each() is not None for each in twins):
+        raise NotImplementedError(
+            f"{name} writes to a tensor of {list(target.shape)} that would share its memory with a "
+            "slice or a reshape of the split sequence; write to a clone(), or use an op that "
+            "returns a new tensor"
+        )

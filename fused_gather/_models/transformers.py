@@ -1,0 +1,88 @@
+"""What transformers' models need beside their `forward`. It changes only the given model."""
+
+import copy
+import functools
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from fused_gather._dtensor.scope import Scope
+from fused_gather._models import losses
+
+
+def _models_in(model: nn.Module) -> list[Any]:
+    """Its classes are known by name, since the library is optional."""
+    return [
+        module
+        for module in model.modules()
+        if any(kind.__module__ == "transformers.modeling_utils" for kind in type(module).__mro__)
+    ]
+
+
+def is_split(model: nn.Module) -> bool:
+    """By transformers, as it loaded the model."""
+    return any((getattr(each, "_tp_size", None) or 1) > 1 for each in _models_in(model))
+
+
+def check_split(model: nn.Module, mesh: DeviceMesh) -> None:
+    theirs = _models_in(model)[0]._device_mesh.mesh.squeeze().tolist()
+    options = _models_in(model)[0].config.distributed_config
+    if theirs != mesh.mesh.tolist() or options.tp_size != mesh.size() or options.ep_size > 1:
+        raise ValueError(
+            f"transformers has split this {type(model).__name__} over the ranks {theirs} by "
+            f"{options}, but the mesh has the ranks {mesh.mesh.tolist()}; load it with "
+            f"tp_size={mesh.size()} alone, or unsplit"
+        )
+
+
+def remove_split(model: nn.Module) -> None:
+    """Its weights stay as they are split. The code that it put around each layer goes."""
+    for module in model.modules():
+        if getattr(vars(module).get("forward"), "__name__", "") == "tp_forward":
+            del module.forward
+        for key, hook in list(module._forward_pre_hooks.items()):
+            if getattr(hook, "__name__", "") == "tp_forward_pre_hook":
+                del module._forward_pre_hooks[key]
+
+
+def keep_logits_split(model: nn.Module) -> None:
+    for each in _models_in(model):
+        is_default = getattr(each, "loss_type", None) in ("ForCausalLM", "ForConditionalGeneration")
+        if is_default and "_loss_function" not in vars(each):
+            each.loss_function = functools.partial(losses.next_token_loss, each.loss_function)
+
+
+def allow_beam_search(model: nn.Module, mesh: DeviceMesh) -> None:
+    """It reorders the cache, which holds DTensors, between two forward passes."""
+    for each in _models_in(model):
+        if hasattr(each, "generate") and not hasattr(each, "_reorder_cache"):
+            each._reorder_cache = functools.partial(_reorder_cache, Scope(mesh))
+
+
+def _reorder_cache(scope: Scope, cache: Any, beams: Tensor) -> Any:
+    scope.run(cache.reorder_cache, beams)
+    return cache
+
+
+def tell_of_split_weights(model: nn.Module, mesh: DeviceMesh) -> None:
+    """`save_pretrained` then gathers them, and `Trainer` gives all ranks the same batch."""
+    if not (models := _models_in(model)):
+        return
+    from transformers.distributed import DistributedConfig
+
+    outer, shared = models[0], models[0].config
+    config = copy.copy(shared)  # another model may have been made from it too
+    others = dist.get_world_size() // mesh.size()
+    config.distributed_config = DistributedConfig(tp_size=mesh.size(), fsdp_size=others)
+    for module in model.modules():
+        if vars(module).get("config") is shared:
+            module.config = config
+        if isinstance(module, nn.Linear | nn.Embedding):
+            # To peft, this means that an adapter which it adds later sees whole tensors.
+            vars(module)["_hf_tp_plan"] = "colwise_gather_output"
+    outer._tp_size, outer._device_mesh = mesh.size(), mesh
+    outer._is_distributed_loading_by_transformers = True
+    # A static cache is whole here, so it must take its shape from its first keys.
+    outer._get_static_cache_init_shape = type(None)

@@ -1,0 +1,156 @@
+"""Transformers' models, tiny and random, and their comparison with a split copy."""
+
+import collections
+import contextlib
+import copy
+from unittest import mock
+
+import torch
+from torch.distributed.tensor.debug import CommDebugMode
+from torch.testing import assert_close
+
+from fused_gather._dtensor import fallback
+from tests.support.models import whole
+
+VOCABULARY = 101
+# Each is set where a family's config has it.
+SMALL = {
+    **dict.fromkeys(("vocab_size", "vocab_size_per_layer_input"), VOCABULARY),
+    **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"), 4),
+    **dict.fromkeys(("num_experts_per_tok", "moe_k", "moe_topk", "num_hidden_layers"), 2),
+    **dict.fromkeys(("n_group", "topk_group", "first_k_dense_replace", "mamba_n_groups"), 1),
+    **dict.fromkeys(("intermediate_size", "intermediate_size_mlp", "ffn_hidden_size"), 44),
+    **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 24),
+    **dict.fromkeys(("shared_intermediate_size", "expert_ffn_hidden_size"), 24),
+    **dict.fromkeys(("q_lora_rank", "kv_lora_rank", "index_head_dim"), 16),
+    **dict.fromkeys(("head_dim", "v_head_dim", "qk_nope_head_dim", "qk_rope_head_dim"), 8),
+    **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim", "mamba_d_state"), 8),
+    **dict.fromkeys(("hidden_size_per_layer_input", "global_head_dim", "swa_head_dim"), 8),
+    **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads", "index_n_heads"), 2),
+    **dict.fromkeys(("num_kv_shared_layers", "pad_token_id", "bos_token_id"), 0),
+    **dict.fromkeys(("sliding_window", "attention_chunk_size", "chunk_size"), 5),
+    **dict.fromkeys(("n_layer", "num_layers", "num_global_key_value_heads"), 2),
+    "mamba_chunk_size": 4,
+    "mamba_n_heads": 4,
+    "mamba_d_head": "auto",
+    "rotary_dim": 4,
+    **dict.fromkeys(("n_shared_experts", "attn_layer_offset", "num_expert_group"), 1),
+    **dict.fromkeys(("attn_layer_period", "num_experts_per_token"), 2),
+    "eos_token_id": 1,
+    "initializer_range": 0.2,  # so that it does not just repeat its last token
+}
+MOST_PARAMETERS = 40_000_000
+
+
+def names_with_a_plan():
+    from transformers import CONFIG_MAPPING
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as NAMES
+
+    return [x for x in NAMES if x in CONFIG_MAPPING and CONFIG_MAPPING[x].base_model_tp_plan]
+
+
+def tiny_config(family, heads=(4, 2), **options):
+    import transformers
+
+    defaults = transformers.AutoConfig.for_model(family).to_dict()
+    sizes = SMALL | dict.fromkeys(("num_attention_heads", "n_head"), heads[0])
+    sizes |= dict.fromkeys(("hidden_size", "n_embd"), 8 * heads[0])
+    sizes["num_key_value_heads"] = heads[0] if defaults.get("kv_lora_rank") else heads[1]
+    sizes |= {key: 0.0 for key, value in defaults.items() if "drop" in key and type(value) is float}
+    settings = {key: value for key, value in sizes.items() if key in defaults}
+    depth = options.get("num_hidden_layers", 2)
+    for key, value in defaults.items():  # one entry for each layer, and of different kinds
+        if isinstance(value, list) and len(value) == defaults.get("num_hidden_layers"):
+            other = next((each for each in value if each != value[0]), value[0])
+            settings[key] = [settings[key]] * depth if key in settings else [value[0], other][:depth]
+    return transformers.AutoConfig.for_model(family, **settings | options)
+
+
+def tiny(family, heads=(4, 2), head="ForCausalLM", **options):
+    import transformers
+
+    config, kind = tiny_config(family, heads, **options), getattr(transformers, f"AutoModel{head}")
+    with torch.device("meta"):
+        count = kind.from_config(copy.deepcopy(config)).num_parameters()
+    assert count <= MOST_PARAMETERS, f"{family} has {count} parameters"
+    torch.manual_seed(0)
+    return kind.from_config(config)
+
+
+def text(batch, length, device="cpu"):
+    generator = torch.Generator().manual_seed(length)
+    tokens = torch.randint(2, VOCABULARY, (batch, length), generator=generator).to(device)
+    return {"input_ids": tokens, "labels": tokens}
+
+
+def assert_near(actual, expected, name="the result", tolerance=1e-3):
+    """Relative to the largest element, so that a small gradient is checked as well as a large."""
+    assert (actual is None) == (expected is None), f"{name} is None in only one model"
+    if expected is not None:
+        scale = max(expected.abs().max().item(), 1e-3)
+        assert_close(
+            whole(actual), expected, atol=tolerance * scale, rtol=0, msg=lambda m: f"{name}: {m}"
+        )
+
+
+def loss_of(output):
+    if getattr(output, "loss", None) is not None:
+        return output.loss
+    assert type(output[0]) is torch.Tensor
+    return output[0].float().sin().mean()
+
+
+def check_step(model, unsharded, inputs, tolerance=1e-3):
+    """The loss and all gradients."""
+    outputs = []
+    for each in (model, unsharded):
+        torch.manual_seed(0)  # some routers draw numbers
+        outputs.append(each(**inputs))
+    losses = [loss_of(each) for each in outputs]
+    assert type(losses[0]) is torch.Tensor
+    for loss in losses:
+        loss.backward()
+    assert_near(*losses, "the loss", tolerance / 10)
+    pairs = zip(model.parameters(), unsharded.named_parameters(), strict=True)
+    for ours, (name, theirs) in pairs:
+        assert_near(ours.grad, theirs.grad, name, tolerance)
+        ours.grad = theirs.grad = None
+    return outputs
+
+
+def both(world, call, unsharded, *plan):
+    """A split copy, and the model itself."""
+    unsharded = unsharded.to(world.device)
+    return call(copy.deepcopy(unsharded), world.mesh, *plan), unsharded
+
+
+def collectives_of(run):
+    """How many of each kind."""
+    with CommDebugMode() as mode:
+        run()
+    counts = {op.__name__: count for op, count in mode.get_comm_counts().items()}
+    kinds = "all_gather", "reduce_scatter", "all_to_all", "all_reduce"
+    found = {kind: sum(n for name, n in counts.items() if kind in name) for kind in kinds}
+    assert sum(found.values()) == sum(counts.values()), counts
+    return collections.Counter(found)
+
+
+def collectives_of_a_block(world, call, make, inputs):
+    """In the forward and in the backward pass: what a second block adds to a model."""
+    counts = []
+    for depth in (1, 2):
+        model, losses = call(make(depth).to(world.device), world.mesh), []
+        model(**inputs)  # the first call compares the inputs
+        forward = collectives_of(lambda m=model, x=losses: x.append(loss_of(m(**inputs))))
+        counts.append((forward, collectives_of(losses[0].backward)))
+    return [dict(two - one) for one, two in zip(*counts, strict=True)]
+
+
+@contextlib.contextmanager
+def logged_gathers():
+    lines = []
+    with (
+        mock.patch.object(fallback, "_logged", set()),
+        mock.patch.object(fallback._log, "warning", lambda text, *x: lines.append(text % x)),
+    ):
+        yield lines

@@ -1,0 +1,118 @@
+import pytest
+import torch
+from torch import nn
+
+from fused_gather import context_parallel
+from tests.models import diffusion
+from tests.models.families import (
+    assert_near,
+    both,
+    check_step,
+    collectives_of_a_block,
+    logged_gathers,
+    text,
+    tiny,
+)
+from tests.support.compiling import one_graph_after
+from tests.support.errors import assert_says, error_of
+from tests.support.world import on_ranks
+
+PATHS = "staged", "cuda"
+
+
+@on_ranks(4, paths=PATHS)
+def test_encoders(world):
+    inputs = text(2, 13, world.device)
+    inputs["attention_mask"] = (torch.arange(13) < torch.tensor([[13], [6]])).to(world.device)
+    check_step(*both(world, context_parallel, tiny("bert", (3, 3), "ForMaskedLM")), inputs)
+    images = {"pixel_values": world.data(2, 3, 16, 16), "labels": inputs["labels"][:, 0] % 2}
+    for family in ("vit", "dinov2"):  # 17 tokens
+        unsharded = tiny(family, (3, 3), "ForImageClassification", image_size=16, patch_size=4)
+        with logged_gathers() as log:
+            check_step(*both(world, context_parallel, unsharded), images)
+        assert len(log) == (family == "dinov2"), log  # its head averages all but the first
+
+
+@pytest.mark.parametrize("name", diffusion.NAMES)
+@on_ranks(4, paths=("staged",))
+def test_diffusers(world, name):
+    unsharded, inputs = diffusion.make(name)
+    model, _ = both(world, context_parallel, unsharded)
+    model.enable_gradient_checkpointing()
+    check_step(model, unsharded, inputs)
+    with torch.inference_mode():
+        assert_near(model.eval()(**inputs)[0], unsharded.eval()(**inputs)[0])
+
+
+@pytest.mark.slow
+@on_ranks(2, paths=("staged",))
+def test_compiled_flux(world):
+    model, unsharded = both(world, context_parallel, diffusion.make(diffusion.NAMES[0])[0])
+    model.compile(backend="aot_eager", fullgraph=True)
+    for step, image in enumerate((35, 48)):
+        inputs = diffusion.make(diffusion.NAMES[0], image=image)[1]
+        torch._dynamo.maybe_mark_dynamic(inputs["hidden_states"], 1)
+        torch._dynamo.maybe_mark_dynamic(inputs["img_ids"], 0)
+        with one_graph_after(step), torch.no_grad():
+            assert_near(model(**inputs)[0], unsharded(**inputs)[0])
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral", "bert", "flux"])
+@on_ranks(2, paths=("staged",))
+def test_a_block_gathers_nothing(world, family):
+    def make(depth):
+        if family == "flux":
+            return diffusion.make(diffusion.NAMES[0], depth)[0]
+        options = {"sliding_window": None} if family == "mixtral" else {}
+        return tiny(family, head="", num_hidden_layers=depth, **options)
+
+    inputs = {"input_ids": text(2, 13)["input_ids"]}
+    inputs = diffusion.make(diffusion.NAMES[0])[1] if family == "flux" else inputs
+    forward, backward = collectives_of_a_block(world, context_parallel, make, inputs)
+    assert set(forward) == {"all_to_all"} and set(backward) == {"all_to_all", "all_reduce"}
+    assert family not in ("llama", "bert") or forward["all_to_all"] == backward["all_to_all"] == 2
+
+
+class Mixer(nn.Module):
+    def __init__(self, mix):
+        super().__init__()
+        self.linear, self.conv, self.mix = nn.Linear(4, 4), nn.Conv1d(4, 4, 3, padding=1), mix
+
+    def forward(self, x):
+        return x + self.mix(self, self.linear(x))
+
+
+def _shifted_in_place(_, x):
+    x = x.clone()
+    x[:, 1:][:, 2].mul_(3)
+    return x
+
+
+MIXES = {
+    "conv1d": lambda module, x: module.conv(x.mT).mT,
+    "cumsum": lambda _, x: x.cumsum(1),
+    "roll": lambda _, x: x.roll(1, 1),
+    "fft": lambda _, x: torch.fft.fft(x, dim=1).real,
+    "softmax": lambda _, x: x.softmax(1),
+    "einsum": lambda _, x: torch.einsum("bsd,btd,bte->bse", x, x, x),
+    "getitem": _shifted_in_place,
+}
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("name", MIXES)
+@on_ranks(4, paths=PATHS)
+def test_a_layer_that_mixes_positions(world, name):
+    model, unsharded = both(world, context_parallel, nn.Sequential(*[Mixer(MIXES[name]) for _ in "ab"]))
+    with logged_gathers() as log:
+        check_step(model, unsharded, {"input": world.data(2, 5, 4)})
+    assert any(name in line for line in log), log
+
+
+@on_ranks(2, paths=("staged",))
+def test_a_write_to_a_slice_that_is_a_copy(world):
+    class Joint(nn.Sequential):
+        _cp_plan = "a plan"
+
+    model = context_parallel(Joint(Mixer(_shifted_in_place)), world.mesh)
+    assert_says(error_of(model, world.data(2, 7, 4), kind=NotImplementedError), "mul_", "clone()")
