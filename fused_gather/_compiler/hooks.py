@@ -64,8 +64,8 @@ class _Raised(int):
 
 
 def raise_limit(limit: int) -> int:
-    """A user who lowered it wants to hear of recompiles."""
-    return _Raised(limit * _HEADROOM) if limit >= _DEFAULT_LIMIT else limit
+    """A limit that the user chose stays."""
+    return _Raised(limit * _HEADROOM) if limit == _DEFAULT_LIMIT else limit
 
 
 def restore_limit(limit: int) -> int:

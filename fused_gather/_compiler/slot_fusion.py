@@ -50,7 +50,8 @@ def _pack(tensor: Any, dim: int, own_rows: Any, slot_numel: Any, group_name: str
     is_own = is_own and sizevars.guard_or_false(own_rows <= rows)
     if not is_own and sizevars.statically_known_equals(own_rows, rows):
         is_own = sizevars.guard_or_false(shape[dim] >= (rank + 1) * rows)
-    if not is_own or compiler.is_packaging():
+    # A backward graph takes them from a shard that the forward one has checked.
+    if not (is_own or _graph().is_backward) or compiler.is_packaging():
         return None
     return _flat(_with_zeros(tensor, dim, rows * num_ranks), slot_numel * num_ranks)
 

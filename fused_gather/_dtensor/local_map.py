@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Placement, Shard
 
 from fused_gather._chunk import has_shard_under
 from fused_gather._dtensor import from_local
-from fused_gather._dtensor.specs import global_strides
+from fused_gather._dtensor.specs import global_strides, mesh_dims_of
 from fused_gather._ops import ops
 from fused_gather._torch import TORCH_VERSION, groups, names
 
@@ -26,18 +26,9 @@ PARAMETERS = (
 )
 
 
-def _splits(placements: Sequence[Placement], ndim: int) -> dict[int, list[int]]:
-    """For each dim that is split, the mesh dims that split it."""
-    splits: dict[int, list[int]] = {}
-    for mesh_dim, placement in enumerate(placements):
-        if isinstance(placement, Shard):
-            splits.setdefault(placement.dim % ndim, []).append(mesh_dim)
-    return splits
-
-
 def _wrap(output: Tensor, mesh: DeviceMesh, placements: Any, sources: list[Source]) -> DTensor:
     shape = list(output.shape)
-    for dim, over in _splits(placements, output.dim()).items():
+    for dim, over in mesh_dims_of(placements, output.dim()).items():
         alike = [source for source in sources if source[1] == over]
         alike = [source for source in alike if source[0] == dim] or alike
         find = _guess_length if torch.compiler.is_compiling() else _exchange_length
@@ -121,7 +112,7 @@ def keep_lengths(
     for index, (each, local) in enumerate(zip(inputs, local_inputs, strict=True)):
         if isinstance(each, DTensor):
             placements = each.placements if in_placements is None else in_placements[index]
-            for dim, over in _splits(placements, each.dim()).items():
+            for dim, over in mesh_dims_of(placements, each.dim()).items():
                 sources.append((dim, over, each.size(dim), local.size(dim)))
     outputs, structure = names.pytree.tree_flatten(result)
     if len(outputs) != len(specs):

@@ -31,6 +31,7 @@ from fused_gather._dtensor import (
     rewrites,
     scalars,
     scope,
+    sequences,
     specs,
     views,
     writes,
@@ -56,6 +57,8 @@ def _is_view(op: Any) -> bool:
 # fmt: off
 RULES = [
     Rule(COMPOSITES, linear.is_local, linear.on_own_shard),
+
+    _each_call({sequences.OP}, sequences.is_split_call, sequences.run_call),
 
     # Which operands may meet, and which share memory.
     _each_call(scalars.READS, scalars.is_apart, scalars.run_on_values),

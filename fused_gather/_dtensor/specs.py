@@ -17,13 +17,19 @@ def is_ours(tensor: DTensor) -> bool:
     return tensor.device_mesh.get_coordinate() is not None and names.local_tensor_mode() is None
 
 
-def splits_of(spec: Any) -> dict[int, list[int]]:
-    """For each dim that is split, the numbers of ranks that split it in turn."""
+def mesh_dims_of(placements: Sequence[Placement], ndim: int) -> dict[int, list[int]]:
+    """For each dim that is split, the mesh dims that split it in turn."""
     splits: dict[int, list[int]] = {}
-    for mesh_dim, placement in enumerate(spec.placements):
+    for mesh_dim, placement in enumerate(placements):
         if isinstance(placement, Shard | names.StridedShard):
-            splits.setdefault(placement.dim, []).append(spec.device_mesh.size(mesh_dim))
+            splits.setdefault(placement.dim % ndim, []).append(mesh_dim)
     return splits
+
+
+def splits_of(spec: Any) -> dict[int, list[int]]:
+    """The same, with the sizes of those mesh dims."""
+    splits = mesh_dims_of(spec.placements, spec.ndim)
+    return {dim: [spec.device_mesh.size(each) for each in over] for dim, over in splits.items()}
 
 
 def empty_dims(spec: Any) -> list[int]:

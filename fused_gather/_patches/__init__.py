@@ -1,6 +1,7 @@
 """Applies and undoes the patches of table.py, by feature."""
 
 import functools
+import threading
 import warnings
 
 import torch
@@ -13,12 +14,15 @@ from fused_gather._torch import (
     TORCH_VERSION,
     Unsupported,
     compiler,
+    deferred,
     names,
 )
 
 __all__ = ["PATCHES"]
 
 _applied: set[Patch] = set()
+_FOR_ASYNC_OP = {patch for patch in PATCHES if patch.feature == "async_op"}
+_lock = threading.Lock()
 
 
 def check(features: set[str]) -> None:
@@ -31,6 +35,7 @@ def check(features: set[str]) -> None:
 
 def switch_to(features: set[str]) -> None:
     kept = features | ({"gather_batch"} if anchors.nodes else set())  # their backward is to come
+    kept |= {"async_op"} if features else set()
     for patch in reversed(PATCHES):
         if patch in _applied and patch.feature not in kept:
             _applied.remove(patch)
@@ -47,6 +52,15 @@ def apply_for_compiler() -> None:
 def apply_for_anchors() -> None:
     check({"gather_batch"})
     _apply({"gather_batch"})
+
+
+def _apply_for_async_op() -> None:
+    if not _FOR_ASYNC_OP <= _applied:
+        with _lock:
+            _apply({"async_op"})
+
+
+deferred.apply_patches = _apply_for_async_op
 
 
 def _apply(features: set[str]) -> None:

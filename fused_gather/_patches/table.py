@@ -18,17 +18,20 @@ from fused_gather._dtensor import (
     plans,
     rules,
     scalars,
+    sequences,
     shims,
     styles,
+    unused_outputs,
 )
 from fused_gather._ops import anchors
-from fused_gather._torch import OLDEST_TORCH, TORCH_VERSION, names
+from fused_gather._torch import TORCH_VERSION, deferred, names
 from fused_gather._torch.patch import (
     Change,
     Entries,
     OnRead,
     Override,
     Rebind,
+    Registration,
     Setting,
     SwapCode,
     Wrap,
@@ -37,20 +40,19 @@ from fused_gather._torch.patch import (
 
 @dataclass(frozen=True)
 class Patch:
-    # "compile" or "freezing" of our ops, "gather_batch", "enable" or one of its options.
+    # "compile" or "freezing" of our ops, "gather_batch", "async_op", "enable" or one of its options.
     feature: str
     # The scenario of tests/patches/scenarios that fails without it.
     test: str
     change: Change
     # What is lost without it, if no result depends on it.
     saves: str = ""
-    # The versions of torch that need it.
-    since: tuple[int, int] = OLDEST_TORCH
+    # The first version of torch that does not need it.
     before: tuple[int, int] | None = None
 
     @property
     def is_needed(self) -> bool:
-        return self.since <= TORCH_VERSION < (self.before or (TORCH_VERSION[0] + 1, 0))
+        return self.before is None or TORCH_VERSION < self.before
 
 
 aten = torch.ops.aten
@@ -100,6 +102,10 @@ PATCHES = [
 
     Patch("gather_batch", "rank_without_rows", Wrap(
         "torch.autograd:_engine_run_backward", "t_outputs, args, kwargs", anchors.add_to_inputs)),
+    Patch("async_op", "pickled_result", Entries(
+        "copyreg:dispatch_table", dict.fromkeys(deferred.KINDS, deferred.reduce), adds_keys=True)),
+    Patch("async_op", "negative_view", Registration(
+        "torch:ops.aten._neg_view", deferred.register_negative_view)),
 
     Patch("enable", "gather", Wrap(
         f"{_SHARD}._to_replicate_tensor", f"{_ON_MESH}, current_logical_shape",
@@ -141,6 +147,12 @@ PATCHES = [
     Patch("enable", "local_gradient", Wrap(
         f"{_TENSOR}._api:_ToTorchTensor.backward", "ctx, grad_output", guards.keep_forward_strides),
         saves="one graph for even and odd lengths around to_local()"),
+    Patch("enable", "unused_output", Wrap(
+        "torch._functorch._aot_autograd.runtime_wrappers:RuntimeWrapper.post_compile",
+        "self, compiled_fn, aot_config, runtime_metadata", unused_outputs.give_them_gradients)),
+    Patch("enable", "sequence_attention", Registration(
+        "torch:ops.aten.scaled_dot_product_attention", sequences.register),
+        saves="attention on sequence shards without a gather"),
     Patch("enable", "stale_length", Wrap(
         "torch._dynamo.guards:GuardBuilder.DTENSOR_SPEC_MATCH", "self, guard",
         guards.guard_global_shape)),

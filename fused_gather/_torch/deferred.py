@@ -1,8 +1,6 @@
 """Results of asynchronous calls, which wait on first use."""
 
-import contextlib
-import copyreg
-import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +10,8 @@ from torch.autograd import forward_ad
 from fused_gather._torch import lazy_views, names
 
 _Wrapper: Any = names.AsyncCollectiveTensor if names.exists(names.AsyncCollectiveTensor) else object
+# The table of patches, which imports this module, puts its function here.
+apply_patches: Callable[[], None]
 
 
 def is_possible(tensor: Tensor) -> bool:
@@ -28,7 +28,8 @@ def is_transformed(*tensors: Tensor) -> bool:
 
 
 def wrap(pending: Tensor) -> Tensor:
-    _add_missing_waits()
+    names.require(names.AsyncCollectiveTensor)
+    apply_patches()
     result = names.wrap_or_wait(pending)
     if result.is_complex() and isinstance(result, names.AsyncCollectiveTensor):
         result.__class__ = _AsyncComplexTensor
@@ -49,19 +50,19 @@ class _AsyncComplexTensor(_Wrapper):
             return op(*args, **kwargs)
 
 
-@functools.cache
-def _add_missing_waits() -> None:
-    """Torch's wrapper pickles memory that only the wait fills, and loses a negative view's sign."""
+KINDS = _Wrapper, _AsyncComplexTensor
 
-    def reduce(tensor: Any) -> Any:
-        tensor.trigger_wait()
-        return tensor.__reduce_ex__(2)
+
+def reduce(_: None, tensor: Any) -> Any:
+    """Torch would pickle memory that only the wait fills."""
+    tensor.trigger_wait()
+    return tensor.__reduce_ex__(2)
+
+
+def register_negative_view(library: torch.library.Library) -> None:
+    """Torch's wrapper would lose the view's sign."""
 
     def view(cls: type, op: Any, types: Any, args: Any, kwargs: Any) -> Tensor:
         return op(args[0].trigger_wait())
 
-    names.require(names.AsyncCollectiveTensor)
-    copyreg.pickle(_Wrapper, reduce)
-    copyreg.pickle(_AsyncComplexTensor, reduce)
-    with contextlib.suppress(RuntimeError):  # another thread came first
-        torch.library.register_torch_dispatch("aten::_neg_view", _Wrapper, view)
+    torch.library.register_torch_dispatch("aten::_neg_view", _Wrapper, view, lib=library)

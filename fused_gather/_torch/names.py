@@ -153,7 +153,6 @@ OpSchema = find("torch.distributed.tensor._op_schema:OpSchema")
 OutputSharding = find("torch.distributed.tensor._op_schema:OutputSharding")
 redistribute_local_tensor = find("torch.distributed.tensor._redistribute:redistribute_local_tensor")
 correct_aliasing = find("torch.utils._python_dispatch:return_and_correct_aliasing")
-flash_attention = find("torch:ops.aten._scaled_dot_product_flash_attention.default")
 check_linalg_errors = find("torch:ops.aten._linalg_check_errors.default")
 mesh_resources = find("torch.distributed.device_mesh:_mesh_resources")
 # The slot itself, taken before enable() puts a hook on it.

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from fused_gather._torch import compiler, unsupported
 
 
@@ -243,6 +245,25 @@ class Override(Change):
 
         compiler.never_compile(method)
         return method
+
+
+@dataclass(eq=False)
+class Registration(Change):
+    """Registers something for one of torch's own ops, through torch.library."""
+
+    register: Callable[[torch.library.Library], None]
+    _library: Any = field(default=None, init=False)
+
+    def apply(self) -> None:
+        self._library = torch.library.Library("aten", "IMPL")
+        self.register(self._library)
+
+    def undo(self) -> None:
+        self._library._destroy()
+        self._library = None
+
+    def is_applied(self) -> bool:
+        return self._library is not None
 
 
 @dataclass

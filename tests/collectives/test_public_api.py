@@ -33,6 +33,8 @@ SIGNATURES = {
         "(query, key, value, size, group=None, *, key_size=None, attn_mask=None, dropout_p=0.0, "
         "is_causal=False, scale=None, attend=None)"
     ),
+    "context_parallel": "(model, mesh)",
+    "tensor_parallel": "(model, mesh, plan=None)",
     "enable": "(*, exchange_sizes=False, keep_sharded=False)",
     "disable": "()",
     "is_enabled": "()",

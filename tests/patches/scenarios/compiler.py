@@ -1,3 +1,5 @@
+import pickle
+import fused_gather
 import os
 from types import SimpleNamespace
 from unittest import mock
@@ -170,3 +172,15 @@ def estimate_in_scheduler(world):
         mock.patch("torch.distributed._time_estimator", _never),
     ):
         scheduler.estimate_nccl_collective_runtime_nccl_estimator(SimpleNamespace(node=kernel))
+
+
+def pickled_result(world):
+    result = fused_gather.gather_unpad(world.data(2), 0, 5, async_op=True)
+    pickle.dumps(result)
+    assert result.completed
+
+
+def negative_view(world):
+    result = fused_gather.reduce_scatter_unpad(world.data(4), 0, async_op=True)
+    result.wait().fill_(3)
+    torch.testing.assert_close(torch._neg_view(result) + 0, torch.full([2], -3.0))

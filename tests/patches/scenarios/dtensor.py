@@ -13,6 +13,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, make_fx
 from torch.testing import assert_close
 
+from tests.models.families import collectives_of
 from tests.support.compiling import Recorder, calls, one_graph_after
 from tests.support.models import check_reference_step, reference_models
 from tests.support.world import placed
@@ -65,6 +66,18 @@ def local_gradient(world):
         return x.redistribute(placements=[Shard(1)]).unflatten(2, (2, 2)).to_local() * 2
 
     _one_graph(world, function, Partial())
+
+
+def unused_output(world):
+    x = placed(world, world.data(3, 5), Shard(1)).requires_grad_()
+    torch.compile(lambda x: (x.to_local().sum(), x * 2), backend="aot_eager")(x)[0].backward()
+    assert_close(x.grad.to_local(), torch.ones_like(x.to_local()))
+
+
+def sequence_attention(world):
+    x = placed(world, world.data(1, 3, 5, 8), Shard(2))
+    sent = collectives_of(lambda: F.scaled_dot_product_attention(x, x, x))
+    assert +sent == {"all_to_all": 1}
 
 
 def growing_batch(world):
