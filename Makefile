@@ -5,7 +5,7 @@ VENV := .venv-$(TORCH)
 BIN := $(VENV)/bin
 CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
-.PHONY: demo test test-slow sweep lint format bench gpu
+.PHONY: demo test test-slow sweep census lint format bench gpu
 
 demo: $(VENV)/ready
 	$(BIN)/python -m fused_gather demo
@@ -18,6 +18,9 @@ test-slow: $(VENV)/ready
 
 sweep: $(VENV)/ready
 	$(BIN)/python -m tests.sweep.run $(ARGS)
+
+census: $(VENV)/ready
+	$(BIN)/python -m tests.models.census $(ARGS)
 
 lint: $(VENV)/ready
 	$(BIN)/ruff check .
@@ -40,6 +43,7 @@ bench: $(VENV)/ready
 	$(BIN)/python -m bench.generation
 	$(BIN)/python -m bench.attention
 	$(BIN)/python -m tests.stand_in $(BIN)/python -m bench.lengths
+	$(BIN)/python -m tests.stand_in $(BIN)/python -m bench.memory
 
 # Installs nothing, so needs no network: PYTHON must have torch, pytest, cmake and ninja.
 gpu:

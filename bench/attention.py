@@ -1,26 +1,45 @@
-"""`attention` beside Ulysses on torch's all-to-all, which pads the length and the heads.
-
-A step is a forward and a backward pass on the staged transport. Contenders take turns.
+"""`attention` beside Ulysses on torch's all-to-all, which pads the length and the heads, and beside
+diffusers' `ulysses_anything`, which has no backward pass. They take turns, on the staged transport.
 """
 
 import argparse
 import functools
-import statistics
-import time
 from collections.abc import Callable
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
 import torch.nn.functional as F
 from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
 
 import fused_gather
 from bench import measure
 from bench.report import print_table
 
-# Heads, and the length.
-CASES = [(3, 4099), (4, 4096), (4, 256)]
+# The other contender, the heads and the length.
+CASES = [
+    *(("Ulysses", *each) for each in [(3, 4099), (4, 4096), (4, 256)]),
+    *(("diffusers", 4, length) for length in (4099, 259)),
+]
+
+
+def diffusers(device: str) -> Callable[..., Tensor]:
+    import diffusers
+    from diffusers.models.attention_dispatch import dispatch_attention_fn
+
+    n = dist.get_world_size()
+    split = diffusers.ContextParallelConfig(ulysses_degree=n, ulysses_anything=True)
+    config = diffusers.ParallelConfig(context_parallel_config=split)
+    mesh = init_device_mesh(device, (1, n), mesh_dim_names=("ring", "ulysses"))
+    config.setup(dist.get_rank(), n, torch.device(device), mesh=mesh)
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, size: int) -> Tensor:
+        inputs = [each.transpose(1, 2) for each in (query, key, value)]
+        return dispatch_attention_fn(*inputs, parallel_config=config).transpose(1, 2)
+
+    return attend
 
 
 def ulysses(query: Tensor, key: Tensor, value: Tensor, size: int) -> Tensor:
@@ -41,35 +60,39 @@ def ulysses(query: Tensor, key: Tensor, value: Tensor, size: int) -> Tensor:
     return trade(pad(result, rows * n - size), 2, 1)[:, :heads, :own]
 
 
-def compare(heads: int, size: int, args: argparse.Namespace) -> list[str]:
+def compare(other: str, heads: int, size: int, args: argparse.Namespace) -> list[str]:
     torch.manual_seed(0)
-    wholes = [torch.randn(1, heads, size, 64, device=args.device) for _ in range(4)]
-    *inputs, grad = (fused_gather.take_shard(each, 2).requires_grad_() for each in wholes)
+    trains = other == "Ulysses"
+    # In the memory order of a model's projections.
+    wholes = [torch.randn(1, size, heads, 64, device=args.device) for _ in range(4)]
+    *inputs, grad = (
+        fused_gather.take_shard(each, 1).transpose(1, 2).requires_grad_(trains) for each in wholes
+    )
 
     def step(attend: Callable[..., Tensor]) -> tuple[Tensor, ...]:
         result = attend(*inputs, size)
-        return result, *torch.autograd.grad(result, inputs, grad)
+        return result, *(torch.autograd.grad(result, inputs, grad) if trains else ())
 
-    def seconds(attend: Callable[..., Tensor]) -> float:
-        dist.barrier()
-        start = time.perf_counter()
-        step(attend)
-        measure.synchronize(args.device)
-        return measure.worst(time.perf_counter() - start)
-
-    torch.testing.assert_close(step(fused_gather.attention), step(ulysses), atol=1e-4, rtol=1e-4)
-    rounds = [(seconds(ulysses), seconds(fused_gather.attention)) for _ in range(args.rounds)]
-    low, middle, high = statistics.quantiles(theirs / ours for theirs, ours in rounds)
-    times = (f"{statistics.median(each) * 1e3:.1f} ms" for each in zip(*rounds, strict=True))
-    return [str(heads), str(size), *times, f"{middle:.2f}x ({low:.2f} to {high:.2f})"]
+    contenders = ulysses if trains else diffusers(args.device), fused_gather.attention
+    steps = [functools.partial(step, each) for each in contenders]
+    torch.testing.assert_close(steps[0](), steps[1](), atol=1e-4, rtol=1e-4)
+    rounds = [[measure.seconds(each, args.device) for each in steps] for _ in range(args.rounds)]
+    theirs, ours = map(list, zip(*rounds, strict=True))
+    return [other, str(heads), str(size), *measure.beside(theirs, ours)]
 
 
 def run(args: argparse.Namespace) -> None:
-    with measure.staged():
-        rows = [compare(heads, size, args) for heads, size in CASES]
+    # Diffusers asks for the accelerator even on CPU ranks.
+    device = mock.patch(
+        "torch.accelerator.current_accelerator", lambda *_, **__: torch.device(args.device)
+    )
+    with measure.staged(), device:
+        rows = [compare(*each, args) for each in CASES]
     if dist.get_rank() == 0:
         print(f"\nattention: torch {torch.__version__}, {measure.describe_ranks(args.device)}")
-        print_table(["heads", "length", "Ulysses", "ours", "speed, and its quartiles"], rows)
+        print_table(
+            ["other", "heads", "length", "its time", "beside ours, and its quartiles"], rows
+        )
 
 
 def main() -> None:

@@ -1,6 +1,6 @@
 """A compiled Llama's prefill and decode, with stock torch at padded lengths and with fused_gather.
 
-Both use the example's plan. They are compiled first, and then take turns.
+They are compiled first, and then take turns.
 """
 
 import argparse
@@ -17,16 +17,16 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 import fused_gather
-from bench import measure
+from bench import baselines, measure
 from bench.report import add_output_option, hardware, print_table, save_json
-from bench.training import VOCABULARY, transformers_llama
+from bench.training import VOCABULARY, llama
 
 PROMPTS, NEW_TOKENS, ROUNDS = (201, 77, 131), 8, 15
 
 
 def step(model: Any, tokens: torch.Tensor, cache: Any) -> Any:
-    output = model(input_ids=tokens, past_key_values=cache, use_cache=True)
-    return output.logits, output.past_key_values
+    output = model(input_ids=tokens, cache=cache, use_cache=True)
+    return output.logits, output.cache
 
 
 def generate(run: Any, model: Any, tokens: torch.Tensor) -> tuple[float, float, torch.Tensor]:
@@ -45,9 +45,9 @@ def generate(run: Any, model: Any, tokens: torch.Tensor) -> tuple[float, float, 
 @torch.no_grad()
 def compare(args: argparse.Namespace) -> None:
     torch.manual_seed(0)
-    unsharded, n = transformers_llama().eval().to(args.device), dist.get_world_size()
-    with fused_gather.enabled(keep_sharded=True):
-        model = plan.parallelize(copy.deepcopy(unsharded), init_device_mesh(args.device, (n,)))
+    unsharded, n = llama().eval().to(args.device), dist.get_world_size()
+    mesh = init_device_mesh(args.device, (n,))
+    models = {"stock, padded": baselines.by_sequence_parallelism(copy.deepcopy(unsharded), mesh)}
     prompts = {
         "stock, padded": [-(-length // n) * n for length in PROMPTS],
         "ours": list(PROMPTS),
@@ -60,19 +60,19 @@ def compare(args: argparse.Namespace) -> None:
     for name in rows:
         if name == "ours":
             with mock.patch("torch.compiler.reset"):  # it would drop stock torch's graphs
-                fused_gather.enable(keep_sharded=True)
+                models[name] = fused_gather.tensor_parallel(copy.deepcopy(unsharded), mesh)
         # A function of its own, since Dynamo keeps graphs by code object.
         function = types.FunctionType(step.__code__.replace(), globals())
         runs[name] = torch.compile(function, fullgraph=True)
         correct[name] = all(
             torch.allclose(
-                generate(runs[name], model, x)[2], generate(step, unsharded, x)[2], atol=1e-3
+                generate(runs[name], models[name], x)[2], generate(step, unsharded, x)[2], atol=1e-3
             )
             for x in rows[name]
         )
     times: dict[str, list[Any]] = {name: [] for name in rows}
     for name in list(rows) * ROUNDS:
-        each = [generate(runs[name], model, x)[:2] for x in rows[name]]
+        each = [generate(runs[name], models[name], x)[:2] for x in rows[name]]
         times[name].append([measure.worst(statistics.mean(x)) for x in zip(*each, strict=True)])
     results = [
         {"variant": name, "correct": correct[name]}

@@ -22,9 +22,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import fused_gather
-from bench import measure
+from bench import baselines, measure
 from bench.report import add_output_option, hardware, print_table, progress, save_json
-
 from tests import stand_in
 from tests.stand_in import symmetric_memory
 
@@ -32,7 +31,7 @@ RANKS = 8
 # The multiple that each pads its length to. The first is the baseline.
 VARIANTS = {"padded to 8": 8, "padded to 128": 128, "ours": 1}
 FIRST_LENGTHS = 2049, 2200
-_LLAMA_3_8B: dict[str, Any] = {
+LLAMA_3_8B: dict[str, Any] = {
     "hidden_size": 4096,
     "intermediate_size": 14336,
     "num_attention_heads": 32,
@@ -46,14 +45,14 @@ def fresh_lengths(count: int) -> list[int]:
 
 def make_step(variant: str, batch: int, async_tp: bool = False) -> Callable[[int], None]:
     """For a process that has joined the fake group."""
-    config = LlamaConfig(vocab_size=32768, num_hidden_layers=1, use_cache=False, **_LLAMA_3_8B)
+    config = LlamaConfig(vocab_size=32768, num_hidden_layers=1, use_cache=False, **LLAMA_3_8B)
     with torch.device("cuda"):
         model: Any = LlamaForCausalLM(config)
     mesh, multiple = init_device_mesh("cuda", (RANKS,)), VARIANTS[variant]
-    fused_gather.enable(keep_sharded=True)
-    parallelize(model.bfloat16(), mesh)
-    if variant != "ours":
-        fused_gather.disable()
+    if variant == "ours":
+        fused_gather.tensor_parallel(model.bfloat16(), mesh)
+    else:
+        baselines.by_sequence_parallelism(model.bfloat16(), mesh)
         if async_tp and torch.__version__ < "2.12":
             torch.distributed._symmetric_memory.enable_symm_mem_for_group(
                 mesh.get_group().group_name

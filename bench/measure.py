@@ -77,6 +77,21 @@ def synchronize(device: str) -> None:
         torch.cuda.synchronize()
 
 
+def seconds(run: Callable[[], object], device: str) -> float:
+    """On the slowest rank."""
+    dist.barrier()
+    start = time.perf_counter()
+    run()
+    synchronize(device)
+    return worst(time.perf_counter() - start)
+
+
+def beside(times: list[float], ours: list[float]) -> list[str]:
+    """The median time, and the median and the quartiles of each round's ratio to ours."""
+    low, middle, high = statistics.quantiles(x / y for x, y in zip(times, ours, strict=True))
+    return [f"{statistics.median(times) * 1e3:.1f} ms", f"{middle:.2f}x ({low:.2f} to {high:.2f})"]
+
+
 def _status_bytes(field: str) -> int:
     found = re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
     assert found is not None

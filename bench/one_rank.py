@@ -25,7 +25,7 @@ import fused_gather
 from bench import copies, measure
 from bench.report import add_output_option, hardware, print_table, progress, save_json
 from examples import llama
-from fused_gather._compiler import narrow_copies
+from fused_gather._compiler.rewrites import narrow_copies
 
 RANKS = 8
 # Whether each is compiled, and whether it is ours.

@@ -1,156 +1,136 @@
-"""Trains a Llama on a stream of lengths, with stock torch and with fused_gather.
+"""A training step of transformers' Llama under `tensor_parallel`, beside what users do without it.
 
-Stock torch gets each batch padded to a multiple of the ranks, or as it is, which only newer
-versions can run. Each run has new processes and an empty compile cache.
+All run on the staged transport and take turns, each with its loss checked against the unsharded
+model's. The others run with fused_gather disabled.
 """
 
 import argparse
+import contextlib
 import copy
 import functools
-import json
-import logging
-import os
-import random
-import statistics
-import sys
-import tempfile
-import time
-from pathlib import Path
+import types
+from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
-from torch._dynamo.convert_frame import FRAME_COMPILE_COUNTER
+import torch.nn.functional as F
 from torch.distributed.device_mesh import init_device_mesh
-from torch.multiprocessing.spawn import ProcessException
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import fused_gather
-from bench import measure
-from bench.report import add_output_option, hardware, plot, print_table, progress, save_json
-from examples import finetune, llama
+from bench import baselines, measure
+from bench.report import print_table
 
-BATCH, VOCABULARY, WIDTH = 4, 1024, 256
-LENGTHS = random.Random(0).sample(range(64, 256), 16)
-# On a GPU the two of ours are the same.
-OURS = ["ours", "staged"]
-VARIANTS = ["padded", "unpadded", *OURS]
+VOCABULARY = 4096
+LENGTHS = 301, 454, 517
 
 
-def transformers_llama() -> Any:
-    heads = {"num_attention_heads": 8, "num_key_value_heads": 8, "num_hidden_layers": 2}
-    widths = {"vocab_size": VOCABULARY, "hidden_size": WIDTH, "intermediate_size": 3 * WIDTH}
-    return LlamaForCausalLM(LlamaConfig(**heads, **widths))  # type: ignore[arg-type]
-
-
-def transformers_loss(model: Any, tokens: torch.Tensor) -> torch.Tensor:
-    return finetune.loss_of(model, tokens[:, :-1].contiguous())
-
-
-# How to make each, shard it and find its loss.
-MODELS: dict[str, Any] = {
-    "example": (
-        functools.partial(llama.Llama, VOCABULARY, WIDTH, head_dim=32),
-        llama.parallelize,
-        llama.next_token_loss,
-    ),
-    "transformers": (transformers_llama, plan.parallelize, transformers_loss),
-}
-
-
-def train(name: str, device: str, variant: str, result_file: Path) -> None:
-    logging.disable(logging.ERROR)  # the table reports a failure
+def llama(heads: int = 8, key_heads: int = 4, width: int = 512) -> Any:
     torch.manual_seed(0)
-    make, parallelize, loss_of = MODELS[name]
-    unsharded, n = make().to(device), dist.get_world_size()
-    mesh = init_device_mesh(device, (n,))
-    lengths = [-(-length // n) * n for length in LENGTHS] if variant == "padded" else LENGTHS
-    batches = [torch.randint(VOCABULARY, (BATCH, length + 1)).to(device) for length in lengths]
-    torch.compile(torch.sin)(torch.ones(8, device=device))  # Inductor's one-time set-up
-    if variant in OURS:
-        fused_gather.enable(keep_sharded=True)
-    torch.compiler.reset()
-    # Stock torch needs its plan to keep DTensors too: the model takes its positions from a shape.
-    with fused_gather.enabled(keep_sharded=True):
-        model = parallelize(copy.deepcopy(unsharded), mesh)
-    model.compile(fullgraph=True)
-    losses: list[float] = []
-
-    def epoch() -> float:
-        losses.clear()
-        dist.barrier()
-        start = time.perf_counter()
-        for tokens in batches:
-            model.zero_grad()
-            loss = loss_of(model, tokens)
-            loss.backward()
-            losses.append(loss.item())
-        return measure.worst(time.perf_counter() - start)
-
-    first = epoch()
-    steady = statistics.median(epoch() for _ in range(5))
-    with torch.no_grad():
-        expected = [loss_of(unsharded, tokens).item() for tokens in batches]
-    result = {
-        "graphs": measure.worst(sum(FRAME_COMPILE_COUNTER.values())),
-        "compile s": first - steady,
-        "step ms": steady / len(batches) * 1e3,
-        "peak MiB": measure.worst(measure.peak_bytes(epoch, device)) / 2**20,
-        "correct": torch.allclose(torch.tensor(losses), torch.tensor(expected), atol=1e-4),
+    sizes: dict[str, Any] = {
+        **{"vocab_size": VOCABULARY, "hidden_size": width, "intermediate_size": 1536},
+        **{"num_attention_heads": heads, "num_key_value_heads": key_heads, "head_dim": 64},
     }
+    return LlamaForCausalLM(LlamaConfig(num_hidden_layers=2, use_cache=False, **sizes))
+
+
+def with_padded_heads(model: Any) -> Any:
+    """12 and 4 heads in place of 9 and 3. The new ones have zeros as their weights."""
+    padded, state = llama(12, 4, model.config.hidden_size), model.state_dict()
+    for name, value in padded.state_dict().items():
+        more = [a - b for a, b in zip(value.shape, state[name].shape, strict=True)]
+        value.copy_(F.pad(state[name], [x for each in reversed(more) for x in (0, each)]))
+    return padded
+
+
+def loss_of(model: Any, tokens: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    return model(input_ids=tokens, labels=labels).loss
+
+
+class Contender:
+    def __init__(self, model: Any, split: Any, is_compiled: bool, multiple: int = 1) -> None:
+        self.is_ours, self.multiple = split is fused_gather.tensor_parallel, multiple
+        device = next(model.parameters()).device.type
+        self.model = split(copy.deepcopy(model), init_device_mesh(device, (dist.get_world_size(),)))
+        # A function of its own, since Dynamo keeps graphs by code object.
+        code = loss_of.__code__.replace(co_name=f"loss_{id(self)}")
+        self.loss: Callable[..., Any] = types.FunctionType(code, globals())
+        self.loss = torch.compile(self.loss, fullgraph=True) if is_compiled else self.loss
+
+    def setting(self) -> Any:
+        fused_gather.disable()
+        return fused_gather.enabled() if self.is_ours else contextlib.nullcontext()
+
+    def epoch(self, batches: list[torch.Tensor]) -> list[float]:
+        losses = []
+        for tokens in batches:
+            more = 0, -tokens.size(1) % self.multiple
+            inputs = F.pad(tokens, more), F.pad(tokens, more, value=-100)
+            for each in inputs:
+                torch._dynamo.maybe_mark_dynamic(each, 1)
+            self.model.zero_grad()
+            losses.append(self.loss(self.model, *inputs))
+            losses[-1].backward()
+        return [each.item() for each in losses]
+
+
+def compare(
+    case: str, model: Any, contenders: dict[str, Contender], shapes: Any, args: argparse.Namespace
+) -> list[list[str]]:
+    batches = [torch.randint(VOCABULARY, shape).to(args.device) for shape in shapes]
+    expected = [loss_of(model, tokens, tokens).item() for tokens in batches]
+    graphs, stats = {}, torch._dynamo.utils.counters["stats"]
+    for name, each in contenders.items():
+        before = stats["unique_graphs"]
+        with each.setting():
+            torch.testing.assert_close(each.epoch(batches), expected, atol=1e-4, rtol=1e-4)
+        graphs[name] = int(measure.worst(stats["unique_graphs"] - before))
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for name, each in list(contenders.items()) * args.rounds:
+        with each.setting():
+            each.epoch(batches)  # a switch empties DTensor's cache of plans
+            times[name].append(measure.seconds(functools.partial(each.epoch, batches), args.device))
+    return [
+        [case, name, str(graphs[name]), *measure.beside(times[name], times["ours"])]
+        for name in contenders
+    ]
+
+
+def run(args: argparse.Namespace) -> None:
+    ours, theirs, rows = fused_gather.tensor_parallel, baselines.by_transformers, []
+    # A switch would drop the graphs.
+    with measure.staged(), mock.patch("torch.compiler.reset"):
+        for case in args.cases:
+            model = (llama(9, 3, 576) if case == "odd heads" else llama()).to(args.device)
+            is_compiled = case == "compiled"
+            contenders = {"ours": Contender(model, ours, is_compiled)}
+            if case == "odd heads":
+                padded = with_padded_heads(model).to(args.device)
+                contenders["tp_plan, heads padded"] = Contender(padded, theirs, False)
+                contenders["ours, heads padded"] = Contender(padded, ours, False)
+            else:
+                contenders["tp_plan"] = Contender(model, theirs, is_compiled)
+            if is_compiled:
+                stock = baselines.by_sequence_parallelism
+                contenders["stock, padded"] = Contender(model, stock, True, dist.get_world_size())
+            shapes = [(1, 2048)] if case == "odd heads" else [(2, each) for each in LENGTHS]
+            rows += compare(case, model, contenders, shapes, args)
     if dist.get_rank() == 0:
-        result_file.write_text(json.dumps(result))
-
-
-def run(args: argparse.Namespace, name: str, variant: str) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder
-        os.environ["FUSED_GATHER_TRANSPORT"] = "staged" if "staged" in variant else "auto"
-        result_file = Path(folder, "result.json")
-        main = functools.partial(train, name, args.device, variant, result_file)
-        try:
-            measure.launch(main, args.ranks, args.device)
-        except ProcessException as error:
-            if variant in OURS:
-                raise
-            kinds = [line.split(":")[0] for line in str(error).splitlines() if "Error: " in line]
-            return {"correct": f"fails ({kinds[-1].split('.')[-1] if kinds else 'aborts'})"}
-        return json.loads(result_file.read_text())
+        print(f"\ntraining: torch {torch.__version__}, {measure.describe_ranks(args.device)}")
+        print_table(["case", "variant", "graphs", "time", "beside ours, and its quartiles"], rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    cases = ["compiled", "eager", "odd heads"]
+    parser.add_argument("--cases", nargs="+", choices=cases, default=cases)
     parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=VARIANTS)
-    add_output_option(parser)
     args = parser.parse_args()
-    results = []
-    for name in args.models:
-        for variant in args.variants:
-            results.append({"model": name, "variant": variant} | run(args, name, variant))
-            progress(str(results[-1]))
-
-    setup = f"{args.ranks} ranks, {hardware(args.device)}, float32"
-    title = f"training: torch {torch.__version__}, {setup}"
-    columns = ["model", "variant", "graphs", "compile s", "step ms", "peak MiB", "correct"]
-    cells = [[result.get(column, "") for column in columns] for result in results]
-    print(f"\n{title}")
-    print_table(
-        columns, [[f"{x:.1f}" if type(x) is float else str(x) for x in row] for row in cells]
-    )
-    save_json(args.out / "training.json", setup, results)
-    figures = {
-        f"{column}, {name}": {
-            r["variant"]: r[column] for r in results if r["model"] == name and column in r
-        }
-        for column in columns[2:6]
-        for name in args.models
-    }
-    plot(args.out / "training.png", title, "less is better", figures)
-    if any(result["correct"] is not True for result in results if result["variant"] in OURS):
-        sys.exit("some results were wrong")
+    measure.launch(functools.partial(run, args), args.ranks, args.device)
 
 
 if __name__ == "__main__":

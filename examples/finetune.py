@@ -1,8 +1,6 @@
-"""Fine-tunes a transformers Llama under a default sequence-parallel plan, and generates text.
+"""Fine-tunes a transformers model under `tensor_parallel`, saves it, and generates text.
 
-torchrun --standalone --nproc-per-node 3 -m examples.finetune [MODEL] [--compare]
-
-The number of ranks must divide the model's key-value heads.
+torchrun --standalone --nproc-per-node 2 -m examples.finetune [MODEL] [--compare] [--save FOLDER]
 """
 
 import argparse
@@ -17,7 +15,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fused_gather
 from examples import ranks
-
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = [
@@ -49,25 +46,35 @@ def main(device: str) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default=MODEL)
     parser.add_argument("--compare", action="store_true", help="train the unsharded model too")
+    parser.add_argument("--save", help="a folder, from which plain transformers loads it again")
     args = parser.parse_args()
     tokenizer: Any = AutoTokenizer.from_pretrained(args.model)
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(device)
     unsharded = copy.deepcopy(model) if args.compare and dist.get_rank() == 0 else None
 
-    fused_gather.enable(keep_sharded=True)
-    parallelize(model, init_device_mesh(device, (dist.get_world_size(),)))
+    fused_gather.tensor_parallel(model, init_device_mesh(device, (dist.get_world_size(),)))
+    for block in model.model.layers:  # they share one graph
+        block.compile(fullgraph=True)
 
     def encode(text: str) -> Tensor:
         return tokenizer(text, return_tensors="pt").input_ids.to(device)
 
     batches = [encode(text) for text in TEXTS * 3]
-    losses = train(torch.compile(model.train(), fullgraph=True), batches, rate=2e-3)
+    losses = train(model.train(), batches, rate=2e-3)
     expected = train(unsharded.train(), batches, rate=2e-3) if unsharded else []
     for step, tokens in enumerate(batches):
         beside = f", unsharded {expected[step]:.4f}" if expected else ""
         ranks.say(f"{tokens.size(1)} tokens: loss {losses[step]:.4f}{beside}")
-    answer = model.eval().generate(encode("A shard is"), max_new_tokens=12, do_sample=False)
-    ranks.say(tokenizer.decode(answer[0]))
+
+    def answer(each: Any) -> str:
+        with torch.compiler.set_stance("force_eager"):
+            tokens = each.eval().generate(encode("A shard is"), max_new_tokens=12, do_sample=False)
+        return tokenizer.decode(tokens[0])
+
+    ranks.say(f"split: {answer(model)!r}")
+    if args.save:
+        model.save_pretrained(args.save)
+        ranks.say(f"saved: {answer(AutoModelForCausalLM.from_pretrained(args.save).to(device))!r}")
 
 
 if __name__ == "__main__":

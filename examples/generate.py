@@ -1,6 +1,6 @@
-"""Generates with a compiled, sequence-parallel transformers model, from prompts of any length.
+"""Generates with a compiled, tensor-parallel transformers model, from prompts of any length.
 
-torchrun --standalone --nproc-per-node 3 -m examples.generate [MODEL]
+torchrun --standalone --nproc-per-node 2 -m examples.generate [MODEL]
 """
 
 import sys
@@ -15,7 +15,6 @@ import fused_gather
 from examples import ranks
 from examples.finetune import MODEL
 
-
 PROMPTS = [
     "The capital of France is Paris, and the capital of Italy is",
     "Water is made of two elements, whose names are, in alphabetical order,",
@@ -28,8 +27,7 @@ def main(device: str) -> None:
     tokenizer: Any = AutoTokenizer.from_pretrained(name)
     model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
 
-    fused_gather.enable(keep_sharded=True)
-    parallelize(model, init_device_mesh(device, (dist.get_world_size(),)))
+    fused_gather.tensor_parallel(model, init_device_mesh(device, (dist.get_world_size(),)))
     model.forward = torch.compile(model.forward, dynamic=True)
     for prompt in PROMPTS:
         inputs = tokenizer(prompt, return_tensors="pt").to(device)

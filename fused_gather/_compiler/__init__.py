@@ -3,17 +3,26 @@
 from collections.abc import Callable
 
 from fused_gather import _groups
-from fused_gather._compiler import cache_key, exports, lowering, slot_fusion
+from fused_gather._compiler import lowering
+from fused_gather._compiler.rewrites import slot_fusion
+from fused_gather._compiler.safety import cache_key, exports
 from fused_gather._native import native
 from fused_gather._ops import fakes, ops
 from fused_gather._ops.row import Call
 from fused_gather._ops.table import ROWS
 from fused_gather._torch import compiler, names
 
+# The table of patches, which imports this package, adds its function.
+on_trace: list[Callable[[], None]] = []
 
-def register(apply_patches: Callable[[], None]) -> None:
-    """`apply_patches` is called whenever torch traces one of our ops, and not before."""
 
+def apply_patches() -> None:
+    """For whenever torch traces one of our ops, and not before."""
+    for function in on_trace:
+        function()
+
+
+def register() -> None:
     def prepare(call: Call) -> None:
         if not call.input.is_meta and compiler.is_compiling():
             _prepare(call)

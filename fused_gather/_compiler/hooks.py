@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import fx
 
-from fused_gather._compiler import attention_plans, cache_key, narrow_copies, passes, pipelines
+from fused_gather._compiler.rewrites import attention_plans, narrow_copies, pipelines
+from fused_gather._compiler.safety import cache_key, passes
 from fused_gather._torch import names
 
 

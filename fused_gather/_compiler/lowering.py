@@ -17,7 +17,8 @@ from torch import Tensor
 from fused_gather import _groups
 from fused_gather._arguments import check_dim
 from fused_gather._chunk import shape_with
-from fused_gather._compiler import passes, pipelines
+from fused_gather._compiler.rewrites import pipelines
+from fused_gather._compiler.safety import passes
 from fused_gather._native import native
 from fused_gather._ops import ops
 from fused_gather._ops.row import Call, Row

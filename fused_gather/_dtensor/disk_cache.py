@@ -15,7 +15,7 @@ from torch import fx
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-from fused_gather._compiler import cache_key
+from fused_gather._compiler.safety import cache_key
 from fused_gather._torch import groups, names
 
 _TOLD_BY_REPR = bool, int, str, torch.dtype, torch.Size, Shard, Replicate, Partial

@@ -13,12 +13,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard
 
 from fused_gather._chunk import shard_extent
-from fused_gather._compiler import passes
+from fused_gather._compiler.safety import passes
 from fused_gather._dtensor import guards, shims
 from fused_gather._dtensor.flattened import MergedShape
 from fused_gather._native import native
-from fused_gather._ops import ops
-from fused_gather._torch import deferred, groups, names
+from fused_gather._ops import deferred, ops
+from fused_gather._torch import groups, names
 
 Original = Callable[..., Any]
 

@@ -61,7 +61,9 @@ class Scope(TorchFunctionMode):
         # A plain tensor stays one, so what is written to it must be whole.
         is_plain = len(targets) > 0 and not any([isinstance(x, DTensor) for x in targets])
         convert = _whole if is_plain else self._replicated
-        return function(*map_tensors(convert, args), **{k: map_tensors(convert, v) for k, v in kwargs.items()})
+        return function(
+            *map_tensors(convert, args), **{k: map_tensors(convert, v) for k, v in kwargs.items()}
+        )
 
     def _replicated(self, tensor: Tensor) -> Tensor:
         # Torch takes a scalar as it is, but would give it a DTensor as its gradient.

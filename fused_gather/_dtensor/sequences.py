@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor, Shard
 
-from fused_gather._attention import attention
+from fused_gather._collectives.attention import attention
 from fused_gather._dtensor import specs
 from fused_gather._dtensor.attention import is_context_parallel
 from fused_gather._dtensor.call import Call

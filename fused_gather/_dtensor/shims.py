@@ -7,25 +7,8 @@ from typing import Any
 
 import torch
 
-from fused_gather._compiler.builder import FUNCTIONS
+from fused_gather._compiler.rewrites.builder import FUNCTIONS
 from fused_gather._torch import names
-
-
-def keep_first_source(original: Callable[..., None], obj: Any, tracer: Any, proxy: Any) -> None:
-    """The tracer takes a symbol from the latest size that equals it. If that was computed from the
-    symbol, as `batch * s` is at a batch of 1, tracing ends in RecursionError."""
-    symbol = obj.node.expr if isinstance(obj, torch.SymInt) else None
-    first = None if symbol is None else tracer.sympy_expr_tracker.get(symbol)
-    original(obj, tracer, proxy)
-    if first is not None:
-        tracer.sympy_expr_tracker[symbol] = first
-
-
-def infer_without_tracing(original: Callable[..., Any], propagator: Any, op_schema: Any) -> Any:
-    """To learn a result's shape, DTensor runs the op on whole, empty tensors. If that is traced and
-    the graph reads a size off it, it runs for real: an embedding then looks up garbage."""
-    with names.disable_tracing():
-        return original(propagator, op_schema)
 
 
 def rebuild_any_size(original: Callable[..., Any], tracer: Any, expr: Any, out: Any = None) -> Any:
@@ -57,18 +40,6 @@ def trace_roundings(result_specs: list[Any]) -> None:
         for term in size.node.expr.atoms(*names.ROUNDINGS):
             if term not in known and (value := rebuild(term)) is not None:
                 known[term] = names.TrackedSize(mode.tracer.symnode_tracker[value], value)
-
-
-def read_strides_after_sizes(
-    original: Callable[..., Any], meta: Any, all_args: Any, *, curr_start_idx: int
-) -> tuple[tuple[int, ...], ...]:
-    """A graph returns a DTensor's symbolic sizes and then its symbolic strides, and torch takes the
-    sizes for both. The next compiled block then sees other strides, and compiles again."""
-    values = iter(all_args[curr_start_idx:])
-    return tuple(
-        tuple(next(values) if each is None else each for each in outer)
-        for outer in (meta.outer_size, meta.outer_stride)
-    )
 
 
 def hash_symbolic_strides(original: Callable[..., int], spec: Any) -> int:

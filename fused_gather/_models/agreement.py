@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from fused_gather._gather import gather_unpad
+from fused_gather._collectives.gather import gather_unpad
 from fused_gather._torch import names
 
 
@@ -55,7 +55,9 @@ class FirstCall:
     def check(self, mesh: DeviceMesh, args: Any, kwargs: dict[str, Any]) -> None:
         if self.has_passed:
             return
-        own = torch.tensor([list(_digest(args, kwargs))], dtype=torch.uint8, device=mesh.device_type)
+        own = torch.tensor(
+            [list(_digest(args, kwargs))], dtype=torch.uint8, device=mesh.device_type
+        )
         digests = gather_unpad(own, 0, mesh.size(), mesh).tolist()
         if others := [rank for rank, each in enumerate(digests) if each != digests[0]]:
             raise ValueError(

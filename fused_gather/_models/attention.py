@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from fused_gather import _attention, _groups
-from fused_gather._attention import checks, masks
-from fused_gather._attention.work import Work
-from fused_gather._gather import gather_ragged
+from fused_gather import _groups
+from fused_gather._collectives import attention
+from fused_gather._collectives.attention import checks, masks
+from fused_gather._collectives.attention.work import Work
+from fused_gather._collectives.gather import gather_ragged
 from fused_gather._models import shards
 
 _HEADS, _POSITIONS = 1, 2
@@ -34,7 +35,7 @@ def attend(
     size, key_size = query.size(_POSITIONS), key.size(_POSITIONS)
     if shards.dim_of(query) == _POSITIONS:
         query, key, value = [shards.own(each, _POSITIONS, mesh) for each in (query, key, value)]
-        result = _attention.attention(
+        result = attention.attention(
             *(query, key, value, size, mesh),
             key_size=None if size == key_size else key_size,
             attn_mask=mask,
@@ -55,7 +56,7 @@ def attend(
     mask = None if mask is None else masks.own_heads(mask, query, work)
     operands = _own_operands([query, key, value], work, mesh)
     queries, keys, values, mask = checks.cast_operands(*operands, mask)
-    result = _attention.attend_by_piece(queries, keys, values, mask, work, dropout_p, scale)
+    result = attention.attend_by_piece(queries, keys, values, mask, work, dropout_p, scale)
     return _join(result, _HEADS, heads, mesh) if is_even else _gather(result, work)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from fused_gather import _groups
-from fused_gather._all_reduce import all_reduce
+from fused_gather._collectives.all_reduce import all_reduce
 from fused_gather._models import shards
 
 
@@ -34,7 +34,9 @@ class _Overlay:
 
 def run(mesh: DeviceMesh, module: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
     operands = [*args, *kwargs.values()]
-    is_known = len(operands) == 3 and all([isinstance(x, Tensor) and x.dim() == 2 for x in operands])
+    is_known = len(operands) == 3 and all(
+        [isinstance(x, Tensor) and x.dim() == 2 for x in operands]
+    )
     if is_known and not operands[1].is_floating_point():
         weights = dict(module.named_parameters())
         if all([shards.dim_of(each) == 0 for each in weights.values()]):

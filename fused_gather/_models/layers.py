@@ -13,10 +13,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial
 
 from fused_gather import _groups
-from fused_gather._all_reduce import all_reduce
-from fused_gather._gather import gather_ragged
+from fused_gather._collectives.all_reduce import all_reduce
+from fused_gather._collectives.gather import gather_ragged
+from fused_gather._collectives.reduce_scatter import reduce_scatter_unpad
 from fused_gather._models import shards
-from fused_gather._reduce_scatter import reduce_scatter_unpad
 from fused_gather._torch import names
 
 

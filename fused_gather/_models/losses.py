@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from fused_gather import _groups
-from fused_gather._all_reduce import all_reduce
-from fused_gather._gather import gather_unpad
+from fused_gather._collectives.all_reduce import all_reduce
+from fused_gather._collectives.gather import gather_unpad
 from fused_gather._models import shards
 from fused_gather._torch import names
 
@@ -36,7 +36,9 @@ def cross_entropy(
     names.assert_async(is_valid.all(), "a label lies outside the vocabulary")
     if shards.dim_of(input) == 0:
         own = shards.own(target, 0, mesh)
-        losses = F.cross_entropy(logits, own, None, None, ignore_index, None, "none", label_smoothing)
+        losses = F.cross_entropy(
+            logits, own, None, None, ignore_index, None, "none", label_smoothing
+        )
         losses = gather_unpad(losses, 0, input.size(0), mesh, grad="slice")
     else:
         losses = _over_classes(mesh, logits, input.size(1), target, label_smoothing) * counts

@@ -91,7 +91,13 @@ def split_sequence(
 
 
 def gather_for_columns(
-    ahead: tuple[str, ...], mesh: DeviceMesh, module: Any, forward: Any, /, *args: Any, **kwargs: Any
+    ahead: tuple[str, ...],
+    mesh: DeviceMesh,
+    module: Any,
+    forward: Any,
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     """A module with several column-split layers, which thus share one gather. The results of those
     named in `ahead` are needed whole."""

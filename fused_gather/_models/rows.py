@@ -93,7 +93,11 @@ def split(mesh: DeviceMesh, tensor: Tensor, split_sizes: Any, dim: int = 0) -> A
 
 def take_slice(mesh: DeviceMesh, tensor: Tensor, index: Any) -> Any:
     dim, index = shards.dim_of(tensor), index if isinstance(index, tuple) else (index,)
-    if dim is None or dim >= len(index) or not all([isinstance(x, slice) for x in index[: dim + 1]]):
+    if (
+        dim is None
+        or dim >= len(index)
+        or not all([isinstance(x, slice) for x in index[: dim + 1]])
+    ):
         return NotImplemented
     cut, size = index[dim], tensor.size(dim)
     others = [x for x in (*index[:dim], *index[dim + 1 :]) if x is not Ellipsis]
@@ -104,7 +108,9 @@ def take_slice(mesh: DeviceMesh, tensor: Tensor, index: Any) -> Any:
 
 
 def _is_all(index: Any) -> bool:
-    return isinstance(index, slice) and all([x is None for x in (index.start, index.stop, index.step)])
+    return isinstance(index, slice) and all(
+        [x is None for x in (index.start, index.stop, index.step)]
+    )
 
 
 def _position(index: int | None, default: int, size: int) -> int:

@@ -43,7 +43,16 @@ _KEEP_SPLITS = {
     *("scatter", "repeat", "repeat_interleave", "masked_fill", "where", "type_as", "softplus"),
     *("multiply", "divide", "subtract", "and", "or", "xor", "invert", "truediv", "float"),
 }
-_DESCRIBE = {"size", "dim", "numel", "stride", "len", "element_size", "storage_offset", "retain_grad"}
+_DESCRIBE = {
+    "size",
+    "dim",
+    "numel",
+    "stride",
+    "len",
+    "element_size",
+    "storage_offset",
+    "retain_grad",
+}
 _READ_VALUES = {"tolist", "numpy", "item", "__bool__", "__int__", "__float__", "__rmatmul__"}
 
 

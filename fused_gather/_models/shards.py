@@ -9,11 +9,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 from fused_gather import _groups
-from fused_gather._all_reduce import sum_gradients
-from fused_gather._all_to_all import all_to_all_unpad
 from fused_gather._chunk import shape_with, shard_extent
+from fused_gather._collectives.all_reduce import sum_gradients
+from fused_gather._collectives.all_to_all import all_to_all_unpad
+from fused_gather._collectives.gather import gather_unpad, take_shard
 from fused_gather._dtensor import fallback
-from fused_gather._gather import gather_unpad, take_shard
 
 
 def dim_of(tensor: object) -> int | None:

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from fused_gather import _arguments
 from fused_gather._native import native
-from fused_gather._ops import batching, derivatives, observers
+from fused_gather._ops import batching, deferred, derivatives, observers
 from fused_gather._ops.row import ops
 from fused_gather._ops.table import ROWS
-from fused_gather._torch import deferred, groups
+from fused_gather._torch import groups
 
 __all__ = ["ops", "run", "run_into"]
 

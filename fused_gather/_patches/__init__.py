@@ -6,7 +6,7 @@ import warnings
 
 import torch
 
-from fused_gather._ops import anchors
+from fused_gather._ops import anchors, deferred
 from fused_gather._patches.table import PATCHES, Patch
 from fused_gather._torch import (
     NEWEST_TORCH,
@@ -14,7 +14,6 @@ from fused_gather._torch import (
     TORCH_VERSION,
     Unsupported,
     compiler,
-    deferred,
     names,
 )
 

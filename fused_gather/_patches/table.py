@@ -5,7 +5,8 @@ from functools import partial
 
 import torch
 
-from fused_gather._compiler import cache_key, exports, hooks, passes, schedule, tiling
+from fused_gather._compiler import hooks
+from fused_gather._compiler.safety import cache_key, exports, passes, schedule
 from fused_gather._dtensor import (
     context_parallel,
     copies,
@@ -21,11 +22,9 @@ from fused_gather._dtensor import (
     sequences,
     shims,
     styles,
-    unused_outputs,
 )
-from fused_gather._ops import anchors
-from fused_gather._torch import TORCH_VERSION, deferred, names
-from fused_gather._torch.patch import (
+from fused_gather._ops import anchors, deferred
+from fused_gather._patches.changes import (
     Change,
     Entries,
     OnRead,
@@ -36,6 +35,8 @@ from fused_gather._torch.patch import (
     SwapCode,
     Wrap,
 )
+from fused_gather._patches.torch_bugs import before_2_12, before_2_13, before_2_16, unused_outputs
+from fused_gather._torch import TORCH_VERSION, names
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,7 @@ PATCHES = [
         passes.skip_simulation), saves=_ESTIMATES),
     Patch("compile", "gpu_loops", Wrap(
         f"{_INDUCTOR}.tiling_utils:get_pw_red_splits", "n, pointwise_numel, ...",
-        tiling.split_with_like_forms), saves="GPU code for some symbolic lengths", before=(2, 12)),
+        before_2_12.split_with_like_forms), saves="GPU code for some symbolic lengths", before=(2, 12)),
     Patch("freezing", "frozen_weights", Wrap(
         f"{_INDUCTOR}.constant_folding:ConstantFolder._deduce_value", "self, node",
         passes.never_fold)),
@@ -173,17 +174,17 @@ PATCHES = [
     Patch("enable", "last_token_after_eager", Wrap(
         f"{_TENSOR}._dtensor_spec:DTensorSpec.__eq__", "self, other", shims.compare_hashes_first)),
     Patch("enable", "size_equals_a_symbol", Wrap(
-        f"{_TRACER}:set_proxy_slot", "obj, tracer, proxy", shims.keep_first_source),
+        f"{_TRACER}:set_proxy_slot", "obj, tracer, proxy", before_2_16.keep_first_source),
         before=(2, 16)),
     Patch("enable", "size_from_its_formula", Wrap(
         f"{_TRACER}:_build_proxy_for_sym_expr", "tracer, expr, out", shims.rebuild_any_size),
         before=(2, 15)),
     Patch("enable", "stray_lookup", Wrap(
         f"{_TENSOR}._sharding_prop:ShardingPropagator._propagate_tensor_meta_non_cached",
-        "self, op_schema", shims.infer_without_tracing), before=(2, 13)),
+        "self, op_schema", before_2_13.infer_without_tracing), before=(2, 13)),
     Patch("enable", "output_strides", Wrap(
         "torch._functorch._aot_autograd.schemas:SubclassCreationMeta.compute_outer_size_and_stride",
-        "self, all_args, curr_start_idx", shims.read_strides_after_sizes), before=(2, 12)),
+        "self, all_args, curr_start_idx", before_2_12.read_strides_after_sizes), before=(2, 12)),
 
     Patch("keep_sharded", "default_plan", SwapCode(
         f"{_TENSOR}.parallel.api:parallelize_module", "module, device_mesh, parallelize_plan, ...",

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from fused_gather import attention, gather_ragged
-from fused_gather._attention import kernels
+from fused_gather._collectives.attention import kernels
 from tests.support.compiling import one_graph_after
 from tests.support.errors import assert_group_works, assert_says, error_of
 from tests.support.pipelines import sent_by

@@ -18,7 +18,10 @@ attend = functools.partial(F.scaled_dot_product_attention, enable_gqa=True)
 
 
 def check(world, function, length, placements=(Shard(2),), mask=None, **options):
-    wholes = [world.data(2, heads, length, 8, seed=i).requires_grad_() for i, heads in enumerate((6, 3, 3))]
+    wholes = [
+        world.data(2, heads, length, 8, seed=i).requires_grad_()
+        for i, heads in enumerate((6, 3, 3))
+    ]
     shards = [world.distribute(x.detach(), *placements).requires_grad_() for x in wholes]
     masks = (None, None) if mask is None else (world.distribute(mask, Replicate()), mask)
     actual, expected = function(*shards, masks[0], **options), attend(*wholes, masks[1], **options)

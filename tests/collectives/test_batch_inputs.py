@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from torch.utils import _pytree as pytree
 
 from fused_gather import gather_batch, gather_unpad
-from fused_gather._batch.peers import Peers
+from fused_gather._evaluation.peers import Peers
 from tests.support.errors import assert_group_works, assert_says, common_error
 from tests.support.world import assert_same_bytes, on_ranks
 

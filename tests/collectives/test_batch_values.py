@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 from torch.utils.data import DistributedSampler
 
 from fused_gather import gather_batch
-from fused_gather._batch import moving
+from fused_gather._evaluation import moving
 from tests.collectives.test_batch import Pair, padded
 from tests.support.errors import assert_group_works, assert_says, common_error
 from tests.support.world import DTYPES, assert_same_bytes, on_ranks

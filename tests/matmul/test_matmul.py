@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from fused_gather import gather_matmul, gather_unpad, matmul_reduce_scatter
-from fused_gather._matmul import pipelined
+from fused_gather._collectives.matmul import pipelined
 from fused_gather._torch import symmetric_memory
 from tests.support import pipelines
 from tests.support.compiling import Recorder, calls, one_graph_after

@@ -54,7 +54,9 @@ def main():
         for call, heads in CASES:
             case = {"family": family, "call": call, "heads": heads}
             try:
-                verdict, why = ranks.run(_quiet_verdict_on, case, {"FUSED_GATHER_TRANSPORT": "staged"})[0]
+                verdict, why = ranks.run(
+                    _quiet_verdict_on, case, {"FUSED_GATHER_TRANSPORT": "staged"}
+                )[0]
             except AssertionError as error:
                 ranks.close()
                 ranks, verdict, why = Ranks(2), "FAILS", str(error)

@@ -62,7 +62,9 @@ def tiny_config(family, heads=(4, 2), **options):
     for key, value in defaults.items():  # one entry for each layer, and of different kinds
         if isinstance(value, list) and len(value) == defaults.get("num_hidden_layers"):
             other = next((each for each in value if each != value[0]), value[0])
-            settings[key] = [settings[key]] * depth if key in settings else [value[0], other][:depth]
+            settings[key] = (
+                [settings[key]] * depth if key in settings else [value[0], other][:depth]
+            )
     return transformers.AutoConfig.for_model(family, **settings | options)
 
 

@@ -64,8 +64,15 @@ def test_a_decoder_s_inputs(world, call):
         ]:
             check_step(model, unsharded, inputs | options)
         ours, theirs = (x.eval()(**inputs, output_hidden_states=True) for x in (model, unsharded))
-        assert_close((ours.logits, ours.hidden_states), (theirs.logits, theirs.hidden_states), atol=1e-4, rtol=0)
-        assert_close(*(x.model(inputs["input_ids"])[0] for x in (model, unsharded)), atol=1e-4, rtol=0)
+        assert_close(
+            (ours.logits, ours.hidden_states),
+            (theirs.logits, theirs.hidden_states),
+            atol=1e-4,
+            rtol=0,
+        )
+        assert_close(
+            *(x.model(inputs["input_ids"])[0] for x in (model, unsharded)), atol=1e-4, rtol=0
+        )
 
 
 @slow
@@ -144,7 +151,10 @@ def test_fsdp2(world, call):
     for module in (*model.model.layers, model):
         fully_shard(module, mesh=mesh["dp"])
     inputs = text(4, 13, world.device)
-    for each, batch in [(model, {k: v.chunk(2)[world.rank // 2] for k, v in inputs.items()}), (unsharded, inputs)]:
+    for each, batch in [
+        (model, {k: v.chunk(2)[world.rank // 2] for k, v in inputs.items()}),
+        (unsharded, inputs),
+    ]:
         optimizer = torch.optim.SGD(each.parameters(), 0.1)
         for _ in range(2):
             optimizer.zero_grad()

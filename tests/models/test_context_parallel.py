@@ -103,7 +103,9 @@ MIXES = {
 @pytest.mark.parametrize("name", MIXES)
 @on_ranks(4, paths=PATHS)
 def test_a_layer_that_mixes_positions(world, name):
-    model, unsharded = both(world, context_parallel, nn.Sequential(*[Mixer(MIXES[name]) for _ in "ab"]))
+    model, unsharded = both(
+        world, context_parallel, nn.Sequential(*[Mixer(MIXES[name]) for _ in "ab"])
+    )
     with logged_gathers() as log:
         check_step(model, unsharded, {"input": world.data(2, 5, 4)})
     assert any(name in line for line in log), log

@@ -30,7 +30,8 @@ PLAIN = {"all_gather": 2, "reduce_scatter": 2}
 
 
 @pytest.mark.parametrize(
-    ("family", "heads"), [("llama", (4, 2)), ("llama", (4, 1)), ("llama", (9, 3)), ("olmo2", (9, 3))]
+    ("family", "heads"),
+    [("llama", (4, 2)), ("llama", (4, 1)), ("llama", (9, 3)), ("olmo2", (9, 3))],
 )
 @on_ranks(2, paths=("staged",))
 def test_the_collectives_of_a_block(world, family, heads):
@@ -69,8 +70,12 @@ def test_a_plan_of_torch_s_styles(world):
         assert models[0].bert.encoder.layer[0].output.dense.weight.placements == (Shard(1),)
         check_step(*models, text(2, 13, world.device))
     vit = tiny("vit", (3, 3), "", image_size=16, patch_size=4)
-    styles = plan(["layers.*.*.[qkv]_proj", "layers.*.*.fc1"], ["layers.*.*.o_proj", "layers.*.*.fc2"])
-    check_step(*both(world, tensor_parallel, vit, styles), {"pixel_values": world.data(2, 3, 16, 16)})
+    styles = plan(
+        ["layers.*.*.[qkv]_proj", "layers.*.*.fc1"], ["layers.*.*.o_proj", "layers.*.*.fc2"]
+    )
+    check_step(
+        *both(world, tensor_parallel, vit, styles), {"pixel_values": world.data(2, 3, 16, 16)}
+    )
 
 
 @on_ranks(2, paths=("staged",))
@@ -91,7 +96,9 @@ def test_a_refused_plan_changes_nothing(world):
 class Head(nn.Linear):
     def forward(self, x, target, **options):
         is_banned = torch.arange(7, device=x.device) >= options.pop("allowed")
-        return F.cross_entropy(super().forward(x).masked_fill(is_banned, -torch.inf), target, **options)
+        return F.cross_entropy(
+            super().forward(x).masked_fill(is_banned, -torch.inf), target, **options
+        )
 
 
 @pytest.mark.core
@@ -99,10 +106,17 @@ class Head(nn.Linear):
 def test_a_loss_over_split_classes(world):
     model, unsharded = both(world, tensor_parallel, Head(3, 7), ColwiseParallel())
     inputs = world.data(5, 3), torch.tensor([0, 3, -100, 2, 1], device=world.device)
-    for options in [{"allowed": 4}, {"reduction": "none"}, {"reduction": "sum", "label_smoothing": 0.2}]:
+    for options in [
+        {"allowed": 4},
+        {"reduction": "none"},
+        {"reduction": "sum", "label_smoothing": 0.2},
+    ]:
         losses = [each(*inputs, **{"allowed": 7} | options) for each in (model, unsharded)]
         assert_close(*losses)
-        grads = [torch.autograd.grad(x.sum(), m.weight)[0] for x, m in zip(losses, (model, unsharded), strict=True)]
+        grads = [
+            torch.autograd.grad(x.sum(), m.weight)[0]
+            for x, m in zip(losses, (model, unsharded), strict=True)
+        ]
         assert_near(*grads)
     if world.device == "cpu":
         message = error_of(model, inputs[0], inputs[1] + 4, allowed=7, kind=RuntimeError)
@@ -119,7 +133,9 @@ def test_images(world):
     )
     inputs = text(2, 13, world.device) | {"pixel_values": world.data(2, 3, 8, 8)}
     inputs["input_ids"][:, 5:9] = 1
-    model, unsharded = both(world, tensor_parallel, transformers.LlavaForConditionalGeneration(config))
+    model, unsharded = both(
+        world, tensor_parallel, transformers.LlavaForConditionalGeneration(config)
+    )
     check_step(model, unsharded, inputs)
     del inputs["labels"]
     assert_close(*(each.eval().generate(**inputs, max_new_tokens=3) for each in (model, unsharded)))

@@ -14,7 +14,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import fused_gather
 from fused_gather import _patches
 from fused_gather._ops import anchors
-from fused_gather._torch.patch import SwapCode, Wrap
+from fused_gather._patches.changes import SwapCode, Wrap
 from tests.patches.scenarios import compiler, dtensor
 from tests.patches.scenarios.failures import FAILURES
 from tests.support import world as worlds

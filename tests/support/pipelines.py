@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import _symmetric_memory
 
-from fused_gather._matmul import pipelined
+from fused_gather._collectives.matmul import pipelined
 from fused_gather._torch import symmetric_memory
 from tests import stand_in
 from tests.stand_in.symmetric_memory import Workspace, faked

@@ -1,6 +1,5 @@
-import pickle
-import fused_gather
 import os
+import pickle
 from types import SimpleNamespace
 from unittest import mock
 
@@ -12,6 +11,7 @@ from torch._inductor.fx_passes import node_runtime_estimation
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._triton import has_triton_package
 
+import fused_gather
 from fused_gather import _patches, gather_batch, gather_unpad, take_shard
 from tests.support import pipelines
 from tests.support.compiling import Recorder, calls, last_graph, stop_at

@@ -1,6 +1,0 @@
-"""Gathers of what an evaluation loop holds: batches, joined leaf by leaf, and whole samples."""
-
-from fused_gather._batch.columns import gather_batch
-from fused_gather._batch.samples import gather_samples
-
-__all__ = ["gather_batch", "gather_samples"]

@@ -1,0 +1,33 @@
+"""The part of a mask that a rank needs. A dim of length 1 broadcasts, and so stays."""
+
+import torch
+from torch import Tensor
+
+from fused_gather._collectives.all_reduce import sum_gradients
+from fused_gather._collectives.attention.work import Work
+
+
+def own_heads(mask: Tensor, query: Tensor, work: Work) -> Tensor:
+    """As a tensor of four dims."""
+    whole = [query.size(0), query.size(1), sum(work.sizes), sum(work.key_sizes)]
+    shape = [1] * (4 - mask.dim()) + list(mask.shape)
+    if len(shape) > 4 or any([shape[d] != whole[d] and shape[d] != 1 for d in range(4)]):
+        raise ValueError(
+            f"attn_mask is {list(mask.shape)}, which does not broadcast to {whole}; pass the mask "
+            "of the whole sequence on every rank"
+        )
+    (mask,) = sum_gradients([mask], work.group_name)
+    return cut(mask.view(shape), 1, work.column * work.heads[0], work.heads[0])
+
+
+def cut(mask: Tensor, dim: int, start: int, length: int) -> Tensor:
+    return mask if mask.size(dim) == 1 else mask.narrow(dim, start, length)
+
+
+def with_causal(mask: Tensor | None, start: int, query: Tensor, key: Tensor) -> Tensor:
+    """For queries from that position on."""
+    rows, columns = [torch.arange(each.size(2), device=query.device) for each in (query, key)]
+    is_seen = rows[:, None] + start >= columns
+    if mask is None:
+        return is_seen
+    return mask & is_seen if mask.dtype == torch.bool else torch.where(is_seen, mask, -torch.inf)

@@ -1,0 +1,1 @@
+"""What keeps a compiled result right, and the ranks in step."""
