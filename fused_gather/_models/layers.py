@@ -33,7 +33,7 @@ def linear(mesh: DeviceMesh, input: Tensor, weight: Tensor, bias: Tensor | None 
     dim = shards.dim_of(input)
     if dim is None or dim == input.dim() - 1:
         return NotImplemented
-    weights = shards.shared([weight] if bias is None else [weight, bias], mesh)
+    weights = shards.shared([weight] if bias is None else [weight, bias], mesh, in_place=True)
     return shards.join(F.linear(shards.local(input), *weights), dim, input.size(dim), mesh)
 
 

@@ -36,11 +36,11 @@ def whole(tensor: Tensor) -> Tensor:
     return local(tensor) if tensor.placements[0].is_replicate() else tensor.full_tensor()
 
 
-def shared(tensors: list[Tensor], mesh: DeviceMesh) -> list[Tensor]:
+def shared(tensors: list[Tensor], mesh: DeviceMesh, in_place: bool = False) -> list[Tensor]:
     """The wholes, for a computation of this rank's own."""
     if len(tensors) == 1 and (dim := dim_of(tensors[0])) is not None:
         return [gather_unpad(local(tensors[0]), dim, tensors[0].size(dim), mesh)]
-    return sum_gradients([whole(each) for each in tensors], _groups.name_of(mesh))
+    return sum_gradients([whole(each) for each in tensors], _groups.name_of(mesh), in_place)
 
 
 def own(tensor: Tensor, dim: int, mesh: DeviceMesh) -> Tensor:
