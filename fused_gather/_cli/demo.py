@@ -1,6 +1,7 @@
-"""Compiles the reference model on real ranks, with stock torch and with fused_gather."""
+"""Splits two small models over real ranks, with stock torch and with fused_gather."""
 
 import copy
+import functools
 import logging
 import os
 import re
@@ -13,12 +14,13 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import fused_gather
-from fused_gather._cli.reference_model import VOCABULARY, ReferenceModel
+from fused_gather._cli.reference_model import VOCABULARY, OddHeads, ReferenceModel
 from fused_gather._torch import names
 
-CASES = [(batch, length) for batch in (1, 2) for length in (100, 200, 101)]
+CASES = [(2, length) for length in (100, 200, 101)]
 
 
 def _say(line: str = "") -> None:
@@ -54,19 +56,30 @@ def _run(name: str, mesh: DeviceMesh) -> tuple[str, list[str]]:
         _say(f"  {name}: batch {batch}, length {length}")
         tokens = torch.randint(VOCABULARY, (batch, length)).to(mesh.device_type)
         expected = unsharded(tokens).chunk(mesh.size(), dim=1)[mesh.get_local_rank()]
-        try:
-            actual = compiled(tokens)
-            right = actual.shape == expected.shape and torch.allclose(actual, expected, atol=1e-4)
-            verdict = "ok" if right else "WRONG"
-        except Exception as error:
-            if fused_gather.is_enabled():
-                raise
-            verdict = f"FAILS ({type(error).__name__})"
-        everyone: list[Any] = [None] * mesh.size()
-        dist.all_gather_object(everyone, verdict)
-        verdicts.append(next((other for other in everyone if other != "ok"), "ok"))
-    # The first graph with a symbolic batch, since Dynamo specialises a batch of 1.
-    return next((shape for shape in shapes if "batch" in shape), shapes[0]), verdicts
+        verdicts.append(_verdict(functools.partial(compiled, tokens), expected, mesh))
+    return shapes[0], verdicts
+
+
+def _run_odd_heads(split: Callable[..., Any], mesh: DeviceMesh) -> str:
+    torch.manual_seed(0)
+    unsharded, x = OddHeads().to(mesh.device_type), torch.randn(2, 101, 72).to(mesh.device_type)
+    plan = {"[qkv]*": ColwiseParallel(), "out": RowwiseParallel()}
+    model = split(copy.deepcopy(unsharded), mesh, plan)
+    return _verdict(lambda: model(x), unsharded(x), mesh)
+
+
+def _verdict(run: Callable[[], torch.Tensor], expected: torch.Tensor, mesh: DeviceMesh) -> str:
+    try:
+        actual = run()
+        right = actual.shape == expected.shape and torch.allclose(actual, expected, atol=1e-4)
+        verdict = "ok" if right else "WRONG"
+    except Exception as error:
+        if fused_gather.is_enabled():
+            raise
+        verdict = f"FAILS ({type(error).__name__})"
+    everyone: list[Any] = [None] * mesh.size()
+    dist.all_gather_object(everyone, verdict)
+    return next((other for other in everyone if other != "ok"), "ok")
 
 
 def _rank_main(rank: int, num_ranks: int, init_method: str) -> None:
@@ -87,21 +100,22 @@ def _rank_main(rank: int, num_ranks: int, init_method: str) -> None:
         # Stock torch can load another rank's graph from this cache, and then abort.
         with names.functorch_config.patch(enable_autograd_cache=False):
             stock_shape, stock = _run("stock", mesh)
+        stock.append(_run_odd_heads(parallelize_module, mesh))
         logging.disable(logging.NOTSET)
         with fused_gather.enabled():
             fused_shape, fused = _run("fused_gather", mesh)
+            fused.append(_run_odd_heads(fused_gather.tensor_parallel, mesh))
 
     rows: list[tuple[str, ...]] = [
         ("", "stock torch", "fused_gather"),
         ("output shape", stock_shape, fused_shape),
     ]
-    rows += [
-        (f"batch {b}, length {s}", *pair) for (b, s), *pair in zip(CASES, stock, fused, strict=True)
-    ]
+    labels = [*(f"batch {b}, length {s}" for b, s in CASES), "9 and 3 heads, eager"]
+    rows += zip(labels, stock, fused, strict=True)
     width = max(len(row[1]) for row in rows)
     _say()
     for label, left, right in rows:
-        _say(f"{label:<22}{left:<{width + 3}}{right}")
+        _say(f"{label:<24}{left:<{width + 3}}{right}")
     dist.barrier()  # gloo can abort if Python exits while it still holds a tensor
     dist.destroy_process_group()
     if set(fused) != {"ok"}:

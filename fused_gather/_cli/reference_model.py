@@ -1,4 +1,4 @@
-"""The smallest sequence-parallel model that needs the exact length after a gather."""
+"""The smallest models that need the exact length after a gather, and heads that do not divide."""
 
 import torch
 from torch import nn
@@ -39,3 +39,18 @@ class ReferenceModel(nn.Module):
             "linear": ColwiseParallel(use_local_output=False),
         }
         return parallelize_module(self, mesh, plan)
+
+
+class OddHeads(nn.Module):
+    """Attention with 9 query heads and 3 key-value heads, as in SmolLM2."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.head_dim = 8
+        self.query, self.key, self.value, self.out = (nn.Linear(72, n) for n in (72, 24, 24, 72))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        layers = self.query, self.key, self.value
+        query, key, value = (each(x).unflatten(2, (-1, 8)).transpose(1, 2) for each in layers)
+        result = nn.functional.scaled_dot_product_attention(query, key, value, enable_gqa=True)
+        return self.out(result.transpose(1, 2).flatten(2))

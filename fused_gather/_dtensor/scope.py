@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
-from fused_gather._dtensor import specs
+from fused_gather._dtensor import functions, specs
 from fused_gather._torch import names
 
 _KEY = "fused_gather.scope"
@@ -98,6 +98,8 @@ class Scope(TorchFunctionMode):
         if name == "__get__":
             return function(*args)
         self._follow_checkpoint()
+        if not torch.is_grad_enabled():
+            functions.note_operands(args, kwargs)
         if name in COMPUTE_NOTHING or not self.takes(function, args, kwargs):
             return function(*args, **kwargs)
         first = names.next_sequence_number() if self._first_node is None else self._first_node
@@ -153,6 +155,7 @@ class Scope(TorchFunctionMode):
             if inputs := node.next_functions:  # a parameter's node outlives the pass
                 node.metadata[_KEY] = self.mesh
                 nodes += [each for each, _ in inputs]
+                functions.convert_gradients(node, self.mesh)
             if hasattr(node, "run_function"):  # a reentrant checkpoint
                 node.run_function = functools.partial(self.run, node.run_function)
 

@@ -23,7 +23,7 @@ def attach(result: Tensor, leaf: Any, joined: Joined, peers: Peers, device: torc
         return _OnHost.apply(attach(stand_for_result, leaf, joined, peers, device), [result])
     anchor = None
     if not (joined.all_require_grad and all(shape[0] for shape in joined.shapes)):
-        _patches.apply_for_anchors()
+        _patches.apply_for("gather_batch")
         anchor = torch.empty(0, device=result.device, requires_grad=True)
     if not (isinstance(leaf, Tensor) and leaf.requires_grad):
         leaf = None

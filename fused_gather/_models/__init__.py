@@ -115,6 +115,7 @@ def _check(model: nn.Module, mesh: DeviceMesh) -> None:
     _groups.name_of(mesh)  # raises outside the mesh
     if any(map(has_scope, model.modules())):
         raise ValueError(f"this {type(model).__name__} is split already; split a model only once")
+    transformers.check_attention(model)
 
 
 def _refuse_split_weights(model: nn.Module) -> None:

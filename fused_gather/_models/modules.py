@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
-from fused_gather import _switch
+from fused_gather import _patches, _switch
 from fused_gather._models import agreement, layers, shards
 from fused_gather._models.scope import ModelScope
 from fused_gather._torch import names
@@ -37,11 +37,18 @@ class Entry:
                 f"this {type(module).__name__} is split over ranks, but fused_gather is disabled; "
                 "call fused_gather.enable() before you run it"
             )
-        if self.first_call is not None and not torch.compiler.is_compiling():
+        if torch.compiler.is_compiling():
+            _apply_patches()
+        elif self.first_call is not None:
             self.first_call.check(self.scope.mesh, args, kwargs)
         result = self.scope.run(forward, *args, **kwargs)
         has_loss = module.training and kwargs.get("labels") is not None
         return _made_whole(result, _logits_of(result) if has_loss else None)
+
+
+@torch.compiler.assume_constant_result
+def _apply_patches() -> None:
+    _patches.apply_for("split_model")
 
 
 def _logits_of(result: Any) -> Any:

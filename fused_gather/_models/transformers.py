@@ -4,7 +4,6 @@ import copy
 import functools
 from typing import Any
 
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -19,6 +18,16 @@ def _models_in(model: nn.Module) -> list[Any]:
         for module in model.modules()
         if any(kind.__module__ == "transformers.modeling_utils" for kind in type(module).__mro__)
     ]
+
+
+def check_attention(model: nn.Module) -> None:
+    """Other kernels run within autograd functions of their own, which the scope cannot split."""
+    for each in _models_in(model):
+        if (kind := each.config._attn_implementation) not in ("sdpa", "eager", None):
+            raise NotImplementedError(
+                f"{type(each).__name__} has the attention {kind!r}, which cannot be split; load it "
+                "with attn_implementation='sdpa'"
+            )
 
 
 def is_split(model: nn.Module) -> bool:
@@ -68,14 +77,15 @@ def _reorder_cache(scope: Scope, cache: Any, beams: Tensor) -> Any:
 
 def tell_of_split_weights(model: nn.Module, mesh: DeviceMesh) -> None:
     """`save_pretrained` then gathers them, and `Trainer` gives all ranks the same batch."""
-    if not (models := _models_in(model)):
+    models = _models_in(model)
+    if not (models and hasattr(models[0], "gather_sharded_state_dict_for_save")):
         return
     from transformers.distributed import DistributedConfig
 
     outer, shared = models[0], models[0].config
     config = copy.copy(shared)  # another model may have been made from it too
-    others = dist.get_world_size() // mesh.size()
-    config.distributed_config = DistributedConfig(tp_size=mesh.size(), fsdp_size=others)
+    # With more ranks than these, Trainer raises. It would not average their gradients.
+    config.distributed_config = DistributedConfig(tp_size=mesh.size())
     for module in model.modules():
         if vars(module).get("config") is shared:
             module.config = config

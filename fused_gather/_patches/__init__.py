@@ -48,9 +48,9 @@ def apply_for_compiler() -> None:
     _apply(features)
 
 
-def apply_for_anchors() -> None:
-    check({"gather_batch"})
-    _apply({"gather_batch"})
+def apply_for(feature: str) -> None:
+    check({feature})
+    _apply({feature})
 
 
 def _apply_for_async_op() -> None:

@@ -41,7 +41,7 @@ from fused_gather._torch import TORCH_VERSION, names
 
 @dataclass(frozen=True)
 class Patch:
-    # "compile" or "freezing" of our ops, "gather_batch", "async_op", "enable" or one of its options.
+    # What needs it: docs/patches.md has a heading for each.
     feature: str
     # The scenario of tests/patches/scenarios that fails without it.
     test: str
@@ -100,6 +100,9 @@ PATCHES = [
     Patch("freezing", "frozen_weights", Wrap(
         f"{_INDUCTOR}.constant_folding:ConstantFolder._deduce_value", "self, node",
         passes.never_fold)),
+    Patch("split_model", "unused_output", Wrap(
+        "torch._functorch._aot_autograd.runtime_wrappers:RuntimeWrapper.post_compile",
+        "self, compiled_fn, aot_config, runtime_metadata", unused_outputs.give_them_gradients)),
 
     Patch("gather_batch", "rank_without_rows", Wrap(
         "torch.autograd:_engine_run_backward", "t_outputs, args, kwargs", anchors.add_to_inputs)),
@@ -148,9 +151,6 @@ PATCHES = [
     Patch("enable", "local_gradient", Wrap(
         f"{_TENSOR}._api:_ToTorchTensor.backward", "ctx, grad_output", guards.keep_forward_strides),
         saves="one graph for even and odd lengths around to_local()"),
-    Patch("enable", "unused_output", Wrap(
-        "torch._functorch._aot_autograd.runtime_wrappers:RuntimeWrapper.post_compile",
-        "self, compiled_fn, aot_config, runtime_metadata", unused_outputs.give_them_gradients)),
     Patch("enable", "sequence_attention", Registration(
         "torch:ops.aten.scaled_dot_product_attention", sequences.register),
         saves="attention on sequence shards without a gather"),

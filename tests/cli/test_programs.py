@@ -24,9 +24,8 @@ def test_the_demo():
     rows = {label: rest for label, *rest in (re.split(r"  +", line) for line in table.splitlines())}
     stock_shape, fused_shape = rows["output shape"]
     assert fused_shape == "[batch, 4, s, 8]"
-    assert [rows[f"batch {b}, length {s}"][1] for b in (1, 2) for s in (100, 200, 101)] == [
-        "ok"
-    ] * 6
+    assert [rows[f"batch 2, length {s}"][1] for s in (100, 200, 101)] == ["ok"] * 3
+    assert rows["9 and 3 heads, eager"] == ["FAILS (RuntimeError)", "ok"]
     if torch.__version__.startswith("2.11."):
         assert stock_shape == "[batch, 4, 2*(((s + 1)//2)), 8]"
         assert rows["batch 2, length 101"][0].startswith("FAILS")

@@ -14,6 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention
 import fused_gather
 from bench.lengths import FIRST_LENGTHS, RANKS, counts_of, fresh_lengths, make_step
 from bench.measure import join_fake_group
+from tests.models.families import tiny
 from tests.stand_in import symmetric_memory
 from tests.support.compiling import graphs_so_far
 from tests.support.pipelines import count_pipelines, running_on
@@ -112,6 +113,21 @@ def test_causal_attention_with_odd_heads(world, dtype):
     assert counts["graphs"] == counts["waits"] == counts["modules"] == 0, counts
     # Even a mask of single bytes for one piece would be larger.
     assert torch.cuda.max_memory_allocated() - before < 130003**2 / 4
+
+
+@pytest.mark.parametrize("call", [fused_gather.context_parallel, fused_gather.tensor_parallel])
+@on_the_stand_in
+def test_a_split_model_with_odd_heads_never_waits(world, call):
+    def step(length):
+        tokens = torch.zeros(1, length, dtype=torch.long, device="cuda")
+        model(input_ids=tokens, labels=tokens).loss.backward()
+
+    join_fake_group(2, rank=1)
+    model = tiny("phi3", (9, 3), resid_pdrop=0.1, sliding_window=None).to("cuda", torch.bfloat16)
+    call(model, init_device_mesh("cuda", (2,)))
+    step(101)
+    counts = counts_of(lambda: step(4099))
+    assert counts["launches"] > 0 and counts["waits"] == 0, counts
 
 
 @core

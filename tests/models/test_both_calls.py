@@ -246,6 +246,8 @@ def test_misuse(world, call):
         assert_says(error_of(again, model, world.mesh), "LlamaForCausalLM is split already")
     assert_says(error_of(call, unsharded, world.mesh_2d), "2 dims", "mesh[name]")
     assert_says(error_of(call, torch.nn.Linear(2, 2), world.mesh), "Linear")
+    flex = tiny("llama", attn_implementation="flex_attention")
+    assert_says(error_of(call, flex, world.mesh, kind=NotImplementedError), "Llama", "'sdpa'")
     check_step(model, unsharded, text(2, 7))
     fused_gather.disable()
     assert_says(error_of(model, **text(2, 7), kind=RuntimeError), "fused_gather.enable()")

@@ -111,6 +111,31 @@ def test_a_layer_that_mixes_positions(world, name):
     assert any(name in line for line in log), log
 
 
+class Scale(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight, mixes):
+        ctx.mixes = mixes
+        ctx.save_for_backward(x, weight)
+        return (x * weight).flip(1) if mixes else x * weight
+
+    @staticmethod
+    def backward(ctx, grad):
+        (x, weight), grad = ctx.saved_tensors, grad.flip(1) if ctx.mixes else grad
+        return grad * weight, (grad * x).sum((0, 1)), None
+
+
+@pytest.mark.parametrize("mixes", [False, True])
+@on_ranks(2, paths=PATHS)
+def test_a_model_s_own_autograd_function(world, mixes):
+    block = Mixer(lambda module, x: Scale.apply(x, module.conv.bias, mixes))
+    model, unsharded = both(world, context_parallel, nn.Sequential(block))
+    for each in (model, unsharded):
+        each(world.data(2, 5, 4)).sin().sum().backward()
+    for ours, theirs in zip(model.parameters(), unsharded.parameters(), strict=True):
+        assert type(ours.grad) is type(theirs.grad)
+        assert_near(ours.grad, theirs.grad)
+
+
 @on_ranks(2, paths=("staged",))
 def test_a_write_to_a_slice_that_is_a_copy(world):
     class Joint(nn.Sequential):

@@ -184,3 +184,21 @@ def negative_view(world):
     result = fused_gather.reduce_scatter_unpad(world.data(4), 0, async_op=True)
     result.wait().fill_(3)
     torch.testing.assert_close(torch._neg_view(result) + 0, torch.full([2], -3.0))
+
+
+def unused_output(world):
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks = torch.nn.Sequential(torch.nn.Sequential(torch.nn.Linear(4, 4)))
+
+        def forward(self, x, labels):
+            logits = self.blocks(x)
+            return logits.to_local().sum(), logits
+
+    model = fused_gather.context_parallel(Model(), world.mesh)
+    loss, _ = torch.compile(model, backend="aot_eager", fullgraph=True)(
+        world.data(1, 5, 4), labels=1
+    )
+    loss.backward()
+    assert model.blocks[0][0].bias.grad.tolist() == [2.0] * 4

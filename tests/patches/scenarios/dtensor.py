@@ -68,12 +68,6 @@ def local_gradient(world):
     _one_graph(world, function, Partial())
 
 
-def unused_output(world):
-    x = placed(world, world.data(3, 5), Shard(1)).requires_grad_()
-    torch.compile(lambda x: (x.to_local().sum(), x * 2), backend="aot_eager")(x)[0].backward()
-    assert_close(x.grad.to_local(), torch.ones_like(x.to_local()))
-
-
 def sequence_attention(world):
     x = placed(world, world.data(1, 3, 5, 8), Shard(2))
     sent = collectives_of(lambda: F.scaled_dot_product_attention(x, x, x))
