@@ -21,9 +21,9 @@ from torch.distributed import _symmetric_memory
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import fused_gather
-from bench import measure
+from bench import baselines, measure
 from bench.report import print_table
-from bench.training import MODELS, VOCABULARY, WIDTH
+from bench.training import VOCABULARY, llama, loss_of
 from examples.llama import next_token_loss
 from fused_gather._torch import symmetric_memory
 
@@ -38,7 +38,7 @@ VARIANTS = ["padded", "unpadded", "ours"] if torch.__version__ >= "2.16" else ["
 def torchtitan_llama() -> Any:
     from torchtitan.models.llama3 import Transformer, TransformerModelArgs
 
-    return Transformer(TransformerModelArgs(WIDTH, n_layers=2, n_heads=8, vocab_size=VOCABULARY))
+    return Transformer(TransformerModelArgs(256, n_layers=2, n_heads=8, vocab_size=VOCABULARY))
 
 
 def torchtitan_plan(model: Any, mesh: DeviceMesh) -> Any:
@@ -48,8 +48,17 @@ def torchtitan_plan(model: Any, mesh: DeviceMesh) -> Any:
     return model
 
 
-# Only on request, since `pip install torchtitan==0.2.2` brings much else.
-CHOICES = MODELS | {"torchtitan": (torchtitan_llama, torchtitan_plan, next_token_loss)}
+def transformers_loss(model: Any, tokens: torch.Tensor) -> torch.Tensor:
+    tokens = tokens[:, :-1].contiguous()
+    torch._dynamo.maybe_mark_dynamic(tokens, 1)
+    return loss_of(model, tokens, tokens)
+
+
+# How to make each, split it for stock torch, and find its loss.
+MODELS: dict[str, Any] = {
+    "transformers": (lambda: llama(8, 8), baselines.by_sequence_parallelism, transformers_loss),
+    "torchtitan": (torchtitan_llama, torchtitan_plan, next_token_loss),
+}
 
 
 def count(name: str, mesh: DeviceMesh, batch: int, variant: str) -> str:
@@ -66,21 +75,24 @@ def count(name: str, mesh: DeviceMesh, batch: int, variant: str) -> str:
     def backend(graph: torch.fx.GraphModule, inputs: Any) -> Any:
         return compile_fx.compile_fx(graph, inputs, inner_compile=run_passes)
 
-    make, parallelize, loss_of = CHOICES[name]
-    with fused_gather.enabled(keep_sharded=True):
+    make, parallelize, find_loss = MODELS[name]
+    if (name, variant) == ("transformers", "ours"):
+        parallelize = fused_gather.tensor_parallel
+    with fused_gather.enabled(keep_sharded=name == "torchtitan"):
         model = parallelize(make(), mesh)
     if variant == "ours":
-        fused_gather.enable(keep_sharded=True)
+        fused_gather.enable(keep_sharded=name == "torchtitan")
     model.compile(backend=backend, fullgraph=True, dynamic=False if variant == "padded" else None)
     tokens = torch.randint(VOCABULARY, (batch, 1 + (128 if variant == "padded" else 125)))
-    loss_of(model, tokens).backward()
+    find_loss(model, tokens).backward()
     fused_gather.disable()
     return " + ".join(str(sum(counts[f"{op}.default"] for op in kind)) for kind in KINDS)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=CHOICES, default=list(MODELS))
+    # `pip install torchtitan==0.2.2` brings much else.
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=["transformers"])
     parser.add_argument("--batches", nargs="+", type=int, default=[4, 1])
     args = parser.parse_args()
     os.environ["FUSED_GATHER_TRANSPORT"] = "staged"

@@ -257,10 +257,12 @@ class Registration(Change):
     def apply(self) -> None:
         self._library = torch.library.Library("aten", "IMPL")
         self.register(self._library)
+        _forget_choices(getattr(self.owner, self.name).default)
 
     def undo(self) -> None:
         self._library._destroy()
         self._library = None
+        _forget_choices(getattr(self.owner, self.name).default)
 
     def is_applied(self) -> bool:
         return self._library is not None
@@ -289,18 +291,19 @@ class Entries(Change):
         for key, replacement in self.replacements.items():
             if not isinstance(table.get(key), _Entry) and (key in table or self.adds_keys):
                 table[key] = _Entry(replacement, table.get(key))
-        self._forget()
+        _forget_choices(self.owner)
 
     def undo(self) -> None:
         table = getattr(self.owner, self.name)
         for key in [key for key in self.replacements if isinstance(table.get(key), _Entry)]:
             if (original := table.pop(key).original) is not None:
                 table[key] = original
-        self._forget()
+        _forget_choices(self.owner)
 
     def is_applied(self) -> bool:
         return any(isinstance(each, _Entry) for each in getattr(self.owner, self.name).values())
 
-    def _forget(self) -> None:
-        """An op remembers which of its kernels it chose."""
-        getattr(self.owner, "_dispatch_cache", {}).clear()
+
+def _forget_choices(op: Any) -> None:
+    """An op remembers which of its kernels a tracer chose, also after that kernel has gone."""
+    getattr(op, "_dispatch_cache", {}).clear()

@@ -53,3 +53,13 @@ def test_one_graph(world):
     for step, length in enumerate((37, 50)):
         with one_graph_after(step):
             check(world, compiled, length, is_causal=True)
+
+
+@on_ranks(1, paths=("staged",))
+def test_traced_attention_has_its_gradient_after_disable(world):
+    x = world.data(1, 2, 3, 8).requires_grad_()
+    expected = torch.autograd.grad(attend(x, x, x).sum() + x.sum(), x)
+    for switch in (fused_gather.enable, fused_gather.disable):
+        switch()
+        compiled = torch.compile(lambda x: attend(x, x, x).sum() + x.sum(), backend="aot_eager")
+        assert_close(torch.autograd.grad(compiled(x), x), expected)

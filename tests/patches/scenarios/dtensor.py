@@ -70,6 +70,7 @@ def local_gradient(world):
 
 def sequence_attention(world):
     x = placed(world, world.data(1, 3, 5, 8), Shard(2))
+    F.scaled_dot_product_attention(x, x, x)  # planning is slow while calls are counted
     sent = collectives_of(lambda: F.scaled_dot_product_attention(x, x, x))
     assert +sent == {"all_to_all": 1}
 
