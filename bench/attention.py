@@ -5,6 +5,7 @@ diffusers' `ulysses_anything`, which has no backward pass. They take turns, on t
 import argparse
 import functools
 from collections.abc import Callable
+from typing import Any
 from unittest import mock
 
 import torch
@@ -31,13 +32,13 @@ def diffusers(device: str) -> Callable[..., Tensor]:
 
     n = dist.get_world_size()
     split = diffusers.ContextParallelConfig(ulysses_degree=n, ulysses_anything=True)
-    config = diffusers.ParallelConfig(context_parallel_config=split)
+    config: Any = diffusers.ParallelConfig(context_parallel_config=split)
     mesh = init_device_mesh(device, (1, n), mesh_dim_names=("ring", "ulysses"))
     config.setup(dist.get_rank(), n, torch.device(device), mesh=mesh)
 
     def attend(query: Tensor, key: Tensor, value: Tensor, size: int) -> Tensor:
-        inputs = [each.transpose(1, 2) for each in (query, key, value)]
-        return dispatch_attention_fn(*inputs, parallel_config=config).transpose(1, 2)
+        query, key, value = (each.transpose(1, 2) for each in (query, key, value))
+        return dispatch_attention_fn(query, key, value, parallel_config=config).transpose(1, 2)
 
     return attend
 

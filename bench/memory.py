@@ -43,7 +43,7 @@ def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("there is no CUDA device; put `python -m tests.stand_in` in front")
     measure.join_fake_group(RANKS)
-    rows = []
+    rows: list[dict[str, Any]] = []
     for ours, length, name, theirs, share in [
         (fused_gather.context_parallel, 8191, "unsharded / 8", lambda model, _: model, RANKS),
         (fused_gather.tensor_parallel, 4099, "tp_plan", baselines.by_transformers, 1),

@@ -17,8 +17,9 @@ _KEY = "fused_gather.makes_a_dtensor"
 def note_operands(*operands: Any) -> None:
     """For each call without gradients, as those within such a function's forward pass are."""
     for each in specs.dtensors_in(*operands):
-        if each.grad_fn is not None:
-            each.grad_fn.metadata[_KEY] = True
+        node: Any = each.grad_fn
+        if node is not None:
+            node.metadata[_KEY] = True
 
 
 def convert_gradients(node: Any, mesh: DeviceMesh) -> None:

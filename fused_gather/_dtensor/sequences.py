@@ -60,7 +60,9 @@ def _is_split(given: dict[str, Any]) -> bool:
 def _run(query: Any, key: Any, value: Any, attn_mask: Any, enable_gqa: bool, **options: Any) -> Any:
     mesh, placements = query.device_mesh, query.placements
     result = attention(
-        *(x.to_local() for x in (query, key, value)),
+        query.to_local(),
+        key.to_local(),
+        value.to_local(),
         query.size(2),
         (mesh, placements.index(_POSITIONS)),
         key_size=None if names.statically_known_true(query.size(2) == key.size(2)) else key.size(2),

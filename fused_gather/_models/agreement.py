@@ -61,7 +61,7 @@ class FirstCall:
         digests = gather_unpad(own, 0, mesh.size(), mesh).tolist()
         if others := [rank for rank, each in enumerate(digests) if each != digests[0]]:
             raise ValueError(
-                f"the model's inputs on ranks {others} of the mesh differ from those on its rank 0; "
+                f"the inputs on ranks {others} of the mesh differ from those on its rank 0; "
                 "pass the same whole batch to all ranks of the mesh, and give a DistributedSampler "
                 "the size and the rank of the data-parallel dim alone"
             )

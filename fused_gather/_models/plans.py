@@ -37,7 +37,8 @@ def of_styles(model: nn.Module, plan: Any) -> Splits:
         raise ValueError(f"plan is {plan!r}; pass a dict of module names and ParallelStyles")
     if not plan:
         raise ValueError("the plan names no module; name some, or pass None for the model's own")
-    splits = {}
+    splits: Splits = {}
+    style: Any
     for name, style in plan.items() if isinstance(plan, dict) else [("", plan)]:
         if not (found := list(_matches(model, name.split(".") if name else []))):
             raise ValueError(
@@ -63,7 +64,7 @@ def of_styles(model: nn.Module, plan: Any) -> Splits:
 
 def of_model(model: nn.Module) -> Splits:
     """The plan that it ships. A wrapper, such as peft's, may lie around the model that has one."""
-    splits = {}
+    splits: Splits = {}
     for owner in model.modules():
         shipped = vars(owner).get("_tp_plan") or getattr(type(owner), "_tp_plan", None) or {}
         for name, style in shipped.items():

@@ -30,7 +30,8 @@ class _Move:
 
     def _count(self, rank: int, start: int, end: int) -> int:
         """How many of those rows that rank holds."""
-        count, offset = 0, 0
+        count: Any = 0
+        offset = 0
         for size in self.sizes:
             rows, first = shard_extent(size, self.num_ranks, rank)
             low = torch.sym_max(start, offset + first)
@@ -41,7 +42,7 @@ class _Move:
     def arrival(self, device: torch.device) -> Tensor:
         """The place of each row that arrives. They come in the order of their ranks."""
         owners = [
-            torch.arange(size, device=device) // torch.sym_max(chunk_rows(size, self.num_ranks), 1)
+            torch.arange(size, device=device) // max(chunk_rows(size, self.num_ranks), 1)
             for size in self.sizes
         ]
         own = torch.arange(self.rows, device=device) + self.first

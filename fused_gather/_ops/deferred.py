@@ -10,8 +10,8 @@ from torch.autograd import forward_ad
 from fused_gather._torch import lazy_views, names
 
 _Wrapper: Any = names.AsyncCollectiveTensor if names.exists(names.AsyncCollectiveTensor) else object
-# The table of patches, which imports this module, puts its function here.
-apply_patches: Callable[[], None]
+# The table of patches, which imports this module, adds its function.
+on_call: list[Callable[[], None]] = []
 
 
 def is_possible(tensor: Tensor) -> bool:
@@ -29,7 +29,8 @@ def is_transformed(*tensors: Tensor) -> bool:
 
 def wrap(pending: Tensor) -> Tensor:
     names.require(names.AsyncCollectiveTensor)
-    apply_patches()
+    for apply_patches in on_call:
+        apply_patches()
     result = names.wrap_or_wait(pending)
     if result.is_complex() and isinstance(result, names.AsyncCollectiveTensor):
         result.__class__ = _AsyncComplexTensor

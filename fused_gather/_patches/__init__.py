@@ -59,7 +59,7 @@ def _apply_for_async_op() -> None:
             _apply({"async_op"})
 
 
-deferred.apply_patches = _apply_for_async_op
+deferred.on_call.append(_apply_for_async_op)
 
 
 def _apply(features: set[str]) -> None:

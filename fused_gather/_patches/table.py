@@ -102,7 +102,8 @@ PATCHES = [
         passes.never_fold)),
     Patch("split_model", "unused_output", Wrap(
         "torch._functorch._aot_autograd.runtime_wrappers:RuntimeWrapper.post_compile",
-        "self, compiled_fn, aot_config, runtime_metadata", unused_outputs.give_them_gradients)),
+        "self, compiled_fn, aot_config, runtime_metadata",
+        unused_outputs.give_them_gradients)),
 
     Patch("gather_batch", "rank_without_rows", Wrap(
         "torch.autograd:_engine_run_backward", "t_outputs, args, kwargs", anchors.add_to_inputs)),

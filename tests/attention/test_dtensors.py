@@ -14,10 +14,11 @@ from tests.support.compiling import one_graph_after
 from tests.support.world import on_ranks
 
 pytestmark = pytest.mark.core
+SEQUENCE = (Shard(2),)
 attend = functools.partial(F.scaled_dot_product_attention, enable_gqa=True)
 
 
-def check(world, function, length, placements=(Shard(2),), mask=None, **options):
+def check(world, function, length, placements=SEQUENCE, mask=None, **options):
     wholes = [
         world.data(2, heads, length, 8, seed=i).requires_grad_()
         for i, heads in enumerate((6, 3, 3))

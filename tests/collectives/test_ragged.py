@@ -67,7 +67,7 @@ def test_skew_does_not_multiply_memory(world):
         assert full.nbytes <= allocated < (outputs + 0.01) * full.nbytes, allocated
 
 
-@pytest.mark.core
+@pytest.mark.slow
 @on_ranks(3)
 def test_new_sizes_do_not_recompile(world):
     def function(shard, sizes):

@@ -69,6 +69,7 @@ def layer(attend, kind, x, memory, bias):
     return attend(*arguments).transpose(1, 2).flatten(2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "batch"),
     [

@@ -65,6 +65,7 @@ def test_values_and_gradients(world):
     check(world, mlp, (2, 7, 8), 1, dtype=torch.complex128)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("overlap", [False, True])
 @on_ranks(2)
 def test_one_graph(world, overlap):

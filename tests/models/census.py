@@ -1,6 +1,6 @@
 """python -m tests.models.census [FAMILY ...]: every decoder of transformers that ships a plan.
 
-Each takes a training step on 2 ranks beside its unsharded self. It fails if any is wrong or crashes.
+Each takes a training step on 2 ranks beside its unsharded self. A wrong one, or a crash, fails.
 """
 
 import argparse

@@ -84,6 +84,7 @@ def test_a_slice_of_the_census(world, call):
     assert verdicts.count("right") >= 10, dict(zip(families, verdicts, strict=True))
 
 
+@slow
 @each_call
 @pytest.mark.parametrize("implementation", ["eager", "grouped_mm", "batched_mm"])
 @on_ranks(4, paths=PATHS)
@@ -117,6 +118,7 @@ def test_bfloat16(world, call, is_autocast):
         assert ours.logits.dtype == theirs.logits.dtype
 
 
+@slow
 @each_call
 @pytest.mark.parametrize("is_split_first", [False, True])
 @on_ranks(2, paths=PATHS)

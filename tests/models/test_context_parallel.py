@@ -33,6 +33,7 @@ def test_encoders(world):
         assert len(log) == (family == "dinov2"), log  # its head averages all but the first
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", diffusion.NAMES)
 @on_ranks(4, paths=("staged",))
 def test_diffusers(world, name):

@@ -238,7 +238,6 @@ def run_from_the_shared_cache(transport):
 
 
 @pytest.mark.slow
-@pytest.mark.core
 def test_a_cache_shared_by_ranks_transports_and_group_sizes():
     for num_ranks in (2, 3):
         with Ranks(num_ranks) as ranks:

@@ -24,6 +24,7 @@ def test_opcheck(world):
     torch.library.opcheck(op, (sent.requires_grad_(), 0, rows, 0, rows, *sizes, False, world.name))
 
 
+@pytest.mark.slow
 @pytest.mark.core
 @on_ranks(3)
 def test_one_graph_for_every_length(world):

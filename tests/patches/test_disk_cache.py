@@ -52,7 +52,7 @@ def test_it_serves_new_weights_of_the_same_shape(world):
     assert [is_hit(width) for width in (6, 6, 5)] == [False, True, False]
 
 
-@pytest.mark.core
+@pytest.mark.slow
 @on_ranks(4, paths=("staged",))
 def test_a_mesh_that_comes_from_the_context(world):
     fused_gather.enable()

@@ -156,6 +156,7 @@ def on_a_thread(function):
         return pool.submit(function).result()
 
 
+@slow
 @pytest.mark.core
 @pytest.mark.parametrize("is_reentrant", [None, False, True])
 @on_ranks(2, paths=("staged", "cuda"))

@@ -10,6 +10,7 @@ from torch._inductor.scheduler import SchedulerNode
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Replicate
 
+from tests.models.families import tiny
 from tests.support.programs import ROOT, output_of
 from tests.support.world import on_ranks
 
@@ -90,16 +91,26 @@ def private_attributes():
 @pytest.mark.core
 @on_ranks(1, paths=("staged",))
 def test_each_private_attribute_is_listed_and_exists(world):
+    import diffusers
+
+    llama = tiny("llama")
     dtensor = world.distribute(torch.ones(2, requires_grad=True), Replicate())
     dispatcher = dtensor._op_dispatcher
     of_objects = [
-        (dtensor, "_local_tensor _op_dispatcher _spec _version"),
+        (dtensor, "_local_tensor _op_dispatcher _spec _version _base"),
         (dtensor._spec, "_hash _hash_impl"),
         (dispatcher, "_allow_implicit_replication _custom_op_handlers _random_ops"),
         (dispatcher, "_dispatch_fast_path_python_tail _dispatch_get_local_results_slow_path"),
         (dispatcher.sharding_propagator, "_propagate_tensor_meta_non_cached"),
         (DeviceMesh("cpu", [0]), "_flatten_mapping _get_root_mesh"),
         ((dtensor * 2).grad_fn, "_sequence_nr"),
+        (dtensor.to_local().grad_fn, "_forward_cls"),
+        (torch.library.Library, "_destroy"),
+        (torch.nn.Module(), "_forward_pre_hooks"),
+        (llama, "_tp_plan _tp_size _device_mesh _is_distributed_loading_by_transformers"),
+        (llama, "_get_static_cache_init_shape"),
+        (llama.config, "_attn_implementation"),
+        (diffusers.FluxTransformer2DModel, "_cp_plan"),
         (torch.ones(2).untyped_storage(), "_cdata"),
         (torch.fx.Graph().placeholder("x"), "_erased"),
         (torch._inductor.config, "_micro_pipeline_tp"),

@@ -141,6 +141,7 @@ def gather_objects_without_the_gil(*args, **kwargs):
         all_gather_object(*args, **kwargs)
 
 
+@pytest.mark.slow
 @pytest.mark.core
 @pytest.mark.parametrize("name", OPTIONS)
 @on_ranks(2, paths=("staged", "cuda"))

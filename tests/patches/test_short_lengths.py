@@ -99,6 +99,7 @@ def test_ordinary_ops_on_a_shard_of_any_length(world, backend):
         assert_close(compiled(x), function(x))
 
 
+@pytest.mark.slow
 @pytest.mark.core
 @pytest.mark.parametrize("least", [2, 5])
 @on_ranks(4, paths=("direct", "staged"))

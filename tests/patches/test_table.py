@@ -76,6 +76,7 @@ def last_fake_rank(num_ranks):
         dist.destroy_process_group()
 
 
+@pytest.mark.slow
 @patches_for(None)
 def test_it_fails_without_the_patch(index):
     with last_fake_rank(getattr(scenario_of(_patches.PATCHES[index]), "fake_ranks", 2)) as world:

@@ -39,6 +39,7 @@ PROGRAMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PROGRAMS)
 @on_ranks(2, paths=ONE_PATH)
 def test_at_any_length(world, name):

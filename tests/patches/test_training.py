@@ -63,6 +63,7 @@ def test_reference_model_trains_on_one_graph(world):
         train_reference_model(world, batches=[2, 3])
 
 
+@pytest.mark.slow
 @pytest.mark.core
 @on_ranks(2, paths=("staged", "cuda"))
 def test_reference_model_trains_on_one_graph_with_a_batch_of_one(world):
@@ -70,7 +71,6 @@ def test_reference_model_trains_on_one_graph_with_a_batch_of_one(world):
 
 
 @pytest.mark.slow
-@pytest.mark.core
 @on_ranks(2, paths=("staged", "cuda"))
 def test_llama_trains_on_one_graph(world):
     fused_gather.enable(keep_sharded=True)
@@ -131,6 +131,7 @@ def test_block_with_a_dtensor_input_on_three_ranks(world, dynamic):
         assert_same_gradients(sharded, unsharded)
 
 
+@pytest.mark.slow
 @on_ranks(4, paths=("staged",))
 def test_llama_block_by_block_takes_a_static_graph_and_one_more(world):
     from tests.examples.test_families import sharded_copy, tiny

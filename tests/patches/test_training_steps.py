@@ -199,6 +199,7 @@ COMPILED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", COMPILED)
 @on_ranks(2, paths=ONE_PATH)
 def test_compiled_interpolation(world, name):

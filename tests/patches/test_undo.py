@@ -74,6 +74,7 @@ def main():
     assert len(changes(stock)) >= 2, "it would miss a patch outside the table"
 
 
+@pytest.mark.slow
 @pytest.mark.core
 def test_disable_leaves_nothing_behind():
     """In a new process, since what an earlier test left would count as torch's own."""

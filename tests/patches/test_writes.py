@@ -140,6 +140,7 @@ def added(x, rows, mask, index):
     x.index_add_(1, index, rows)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("write", [into_a_slice, by_a_mask, scattered, added])
 @on_ranks(2, paths=ONE_PATH)
 def test_features_put_into_a_sequence(world, write):

@@ -12,6 +12,7 @@ def test_eager(world):
     check_seeds(range(100 * world.size, 100 * world.size + 120 // world.size), compiled=False)
 
 
+@pytest.mark.slow
 @on_ranks(2, 3, 4, paths=("staged",))
 def test_compiled(world):
     seeds = range(100 * world.size, 100 * world.size + {2: 3, 3: 2, 4: 2}[world.size])

@@ -86,6 +86,7 @@ if ending == "destroy":
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ending", "is_wrong"), [("destroy", True), ("exit", True), ("exit", False)]
 )
