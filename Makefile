@@ -50,7 +50,7 @@ gpu:
 	$(PYTHON) -m tests.gpu $(ARGS)
 
 $(VENV)/ready: pyproject.toml
-	$(PYTHON) -m venv $(VENV)
+	$(PYTHON) -m venv --clear $(VENV)
 	$(BIN)/pip install --quiet uv
 ifneq ($(findstring +cpu,$(TORCH)),)
 	$(BIN)/pip install --quiet torch==$(TORCH) || \

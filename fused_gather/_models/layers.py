@@ -105,7 +105,11 @@ def embedding(
     is_here = padding_idx is not None and start <= padding_idx % size < start + rows
     own = (ids - start).clamp(0, rows - 1)
     found = F.embedding(own, table, padding_idx % size - start if is_here else None)  # type: ignore[operator]
-    return _sum_up(mesh, found.masked_fill((own != ids - start).unsqueeze(-1), 0))
+    result = _sum_up(mesh, found.masked_fill((own != ids - start).unsqueeze(-1), 0))
+    if isinstance(result, DTensor) and not torch.compiler.is_compiling():
+        # As in any op's result. Otherwise a compiled first block would take a graph of its own.
+        result._local_tensor = result._local_tensor.detach()
+    return result
 
 
 def matmul(mesh: DeviceMesh, input: Tensor, other: Tensor) -> Any:

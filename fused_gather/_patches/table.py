@@ -96,7 +96,8 @@ PATCHES = [
         passes.skip_simulation), saves=_ESTIMATES),
     Patch("compile", "gpu_loops", Wrap(
         f"{_INDUCTOR}.tiling_utils:get_pw_red_splits", "n, pointwise_numel, ...",
-        before_2_12.split_with_like_forms), saves="GPU code for some symbolic lengths", before=(2, 12)),
+        before_2_12.split_with_like_forms), saves="GPU code for some symbolic lengths",
+        before=(2, 12)),
     Patch("freezing", "frozen_weights", Wrap(
         f"{_INDUCTOR}.constant_folding:ConstantFolder._deduce_value", "self, node",
         passes.never_fold)),

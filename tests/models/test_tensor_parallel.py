@@ -22,6 +22,7 @@ from tests.models.families import (
     tiny_config,
 )
 from tests.support import pipelines
+from tests.support.compiling import graphs_so_far
 from tests.support.errors import assert_says, error_of
 from tests.support.world import on_ranks
 
@@ -181,6 +182,17 @@ def test_a_model_that_transformers_split(world, family, tmp_path):
         model = type(unsharded).from_pretrained(tmp_path, **options)
     assert isinstance(model.model.layers[0].mlp.down_proj.weight, DTensor)
     check_step(tensor_parallel(model, world.mesh), unsharded, text(2, 13))
+
+
+@pytest.mark.slow
+@on_ranks(2, paths=("staged",))
+def test_compiled_blocks_share_a_graph(world):
+    model, unsharded = both(world, tensor_parallel, tiny("llama"))
+    for block in model.model.layers:
+        block.compile(backend="eager", fullgraph=True)
+    before = graphs_so_far()
+    check_step(model, unsharded, text(2, 13) | {"use_cache": False})
+    assert graphs_so_far() == before + 1
 
 
 @pytest.mark.slow
