@@ -69,6 +69,8 @@ class Scope(TorchFunctionMode):
         # Torch takes a scalar as it is, but would give it a DTensor as its gradient.
         if isinstance(tensor, DTensor) or (tensor.dim() == 0 and not tensor.requires_grad):
             return tensor
+        # In inference mode torch 2.11 would fail to detach the result.
+        tensor = tensor if torch.is_grad_enabled() else tensor.detach()
         return DTensor.from_local(tensor, self.mesh, run_check=False)
 
     def __torch_function__(

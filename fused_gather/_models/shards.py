@@ -18,7 +18,7 @@ from fused_gather._dtensor import fallback
 
 def dim_of(tensor: object) -> int | None:
     """The dim along which the ranks hold its `torch.chunk` pieces, if any."""
-    if isinstance(tensor, DTensor) and type(tensor.placements[0]) is Shard:
+    if isinstance(tensor, DTensor) and isinstance(tensor.placements[0], Shard):
         return tensor.placements[0].dim % tensor.dim()
     return None
 

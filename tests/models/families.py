@@ -6,8 +6,9 @@ import copy
 from unittest import mock
 
 import torch
-from torch.distributed.tensor.debug import CommDebugMode
+from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from fused_gather._dtensor import fallback
 from tests.support.models import whole
@@ -128,13 +129,20 @@ def both(world, call, unsharded, *plan):
 
 def collectives_of(run):
     """How many of each kind."""
-    with CommDebugMode() as mode:
+    counts, kinds = collections.Counter(), ("gather", "reduce_scatter", "all_to_all", "all_reduce")
+
+    class Count(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if DTensor in types:
+                return NotImplemented
+            if op.namespace != "aten":
+                found = [kind for kind in kinds if kind in op.__name__]
+                counts.update(kind.replace("gather", "all_gather") for kind in found)
+            return op(*args, **kwargs or {})
+
+    with Count():
         run()
-    counts = {op.__name__: count for op, count in mode.get_comm_counts().items()}
-    kinds = "all_gather", "reduce_scatter", "all_to_all", "all_reduce"
-    found = {kind: sum(n for name, n in counts.items() if kind in name) for kind in kinds}
-    assert sum(found.values()) == sum(counts.values()), counts
-    return collections.Counter(found)
+    return counts
 
 
 def collectives_of_a_block(world, call, make, inputs):

@@ -44,6 +44,8 @@ def test_any_length_and_head_count(world, call):
                 ours, theirs = check_step(model, unsharded, text(batch, length, world.device))
             assert length < world.size or (not log and isinstance(ours.logits, DTensor)), log
             assert_near(ours.logits, theirs.logits)
+    with torch.inference_mode():
+        assert_near(*(x.eval()(**text(2, 13, world.device)).logits for x in (model, unsharded)))
 
 
 @each_call
@@ -214,8 +216,9 @@ def test_training_takes_one_graph(world, call, family, heads, by_block):
     for step, length in enumerate((37, 50, 27)):
         inputs = text(2, length, world.device)
         torch._dynamo.maybe_mark_dynamic(inputs["input_ids"], 1)
-        with one_graph_after(step):
+        with one_graph_after(step), logged_gathers() as log:
             check_step(model, unsharded, inputs | {"use_cache": False})
+        assert not log, log
 
 
 @each_call
