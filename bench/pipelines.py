@@ -38,7 +38,7 @@ VARIANTS = ["padded", "unpadded", "ours"] if torch.__version__ >= "2.16" else ["
 def torchtitan_llama() -> Any:
     from torchtitan.models.llama3 import Transformer, TransformerModelArgs
 
-    return Transformer(TransformerModelArgs(256, n_layers=2, n_heads=8, vocab_size=VOCABULARY))
+    return Transformer(TransformerModelArgs(dim=256, n_layers=2, n_heads=8, vocab_size=VOCABULARY))
 
 
 def torchtitan_plan(model: Any, mesh: DeviceMesh) -> Any:
@@ -101,6 +101,7 @@ def main() -> None:
     with (
         _symmetric_memory._test_mode(),
         mock.patch.object(symmetric_memory, "exists_on", lambda _: True),
+        mock.patch.object(symmetric_memory, "connects", lambda *_: False),
         torch._inductor.config.patch(_micro_pipeline_tp=True, force_disable_caches=True),
     ):
         rows = [

@@ -70,7 +70,10 @@ def test_a_block_gathers_nothing(world, family):
     inputs = {"input_ids": text(2, 13)["input_ids"]}
     inputs = diffusion.make(diffusion.NAMES[0])[1] if family == "flux" else inputs
     forward, backward = collectives_of_a_block(world, context_parallel, make, inputs)
-    assert set(forward) == {"all_to_all"} and set(backward) == {"all_to_all", "all_reduce"}
+    assert set(forward) == {"all_to_all"} and set(backward) == {"all_to_all", "all_reduce"}, (
+        forward,
+        backward,
+    )
     assert family not in ("llama", "bert") or forward["all_to_all"] == backward["all_to_all"] == 2
 
 
