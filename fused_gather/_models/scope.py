@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor
 from fused_gather._dtensor import specs
 from fused_gather._dtensor.scope import COMPUTE_NOTHING, Scope, is_write, map_tensors
 from fused_gather._models import attention, layers, losses, rows, shards
+from fused_gather._torch import names
 
 Rules = dict[str, Callable[..., Any]]
 ATTENTION = "scaled_dot_product_attention"
@@ -78,6 +79,14 @@ def _kind_of(name: str) -> str:
     return _find_kind(name)
 
 
+@torch.compiler.assume_constant_result
+def _may_write(function: Any) -> bool:
+    """For one of torch.ops, whose name need not say so."""
+    if hasattr(function, "overloads"):
+        function = getattr(function, function.overloads()[0])
+    return hasattr(function, "_schema") and len(names.written_arguments(function)) > 0
+
+
 class ModelScope(Scope):
     def __init__(self, mesh: DeviceMesh, rules: Rules, splits_whole_attention: bool) -> None:
         super().__init__(mesh)
@@ -107,6 +116,11 @@ class ModelScope(Scope):
         is_split = any([_is_split(x) for x in specs.tensors_in([*args, *kwargs.values()])])
         if name.strip("_") == "getitem" and specs.tensors_in([args[1]]):
             kind = "whole"
+        if kind == "whole" and is_split and _may_write(function):
+            raise NotImplementedError(
+                f"{name} writes to an argument, and would get a gathered copy of a split tensor; "
+                "use an op that returns a new tensor"
+            )
         if kind != "view":  # a view stays a DTensor, so that a write to it reaches its base
             convert = shards.whole if kind == "whole" else _whole_unless_sharded
             args = map_tensors(convert, args)

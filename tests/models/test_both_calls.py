@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 from torch.testing import assert_close
 
 import fused_gather
@@ -219,6 +220,26 @@ def test_training_takes_one_graph(world, call, family, heads, by_block):
         with one_graph_after(step), logged_gathers() as log:
             check_step(model, unsharded, inputs | {"use_cache": False})
         assert not log, log
+
+
+class Broken(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = torch.nn.Linear(4, 5), torch.nn.Linear(5, 4)
+
+    def forward(self, x):
+        hidden = self.up(x).tanh()
+        torch._dynamo.graph_break()
+        return x + self.down(hidden)
+
+
+@slow
+@each_call
+@on_ranks(2, paths=("staged",))
+def test_a_model_whose_graph_breaks(world, call):
+    plan = [{"*.up": ColwiseParallel(), "*.down": RowwiseParallel()}] * (call is tensor_parallel)
+    model, unsharded = both(world, call, torch.nn.Sequential(Broken(), Broken()), *plan)
+    check_step(torch.compile(model, backend="aot_eager"), unsharded, {"input": world.data(2, 7, 4)})
 
 
 @each_call

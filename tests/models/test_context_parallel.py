@@ -140,6 +140,20 @@ def test_a_model_s_own_autograd_function(world, mixes):
         assert_near(ours.grad, theirs.grad)
 
 
+@pytest.mark.core
+@on_ranks(2, paths=("staged",))
+def test_an_op_that_would_write_to_a_gathered_copy(world):
+    block = Mixer(lambda _, x: torch.ops.aten.mul_.Scalar(x, 2))
+    model = context_parallel(nn.Sequential(block), world.mesh)
+    for run in (model, torch.compile(model, backend="eager")):
+        assert_says(error_of(run, world.data(2, 7, 4), kind=NotImplementedError), "mul_", "new")
+    torch.compiler.reset()
+    unsharded = nn.Sequential(Mixer(MIXES["conv1d"]))
+    model, _ = both(world, context_parallel, unsharded)
+    model.compile(backend="aot_eager", fullgraph=True)
+    check_step(model, unsharded, {"input": world.data(2, 7, 4)})
+
+
 @on_ranks(2, paths=("staged",))
 def test_a_write_to_a_slice_that_is_a_copy(world):
     class Joint(nn.Sequential):
