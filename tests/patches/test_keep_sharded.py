@@ -211,7 +211,7 @@ def test_plain_tensors_elsewhere_raise(world):
 @pytest.mark.parametrize("experts", ["eager", "batched_mm"])
 @on_ranks(2, paths=("staged",))
 def test_mixtrals_experts_on_a_sequence_shard(world, experts):
-    from tests.examples.test_families import tiny
+    from tests.support.released_plan import tiny
 
     fused_gather.enable(keep_sharded=True)
     unsharded = tiny(world, "mixtral", experts_implementation=experts).model.layers[0].mlp
@@ -227,7 +227,7 @@ def test_mixtrals_experts_on_a_sequence_shard(world, experts):
 @pytest.mark.parametrize("is_reentrant", [False, True])
 @on_ranks(2, paths=("staged",))
 def test_transformers_own_checkpointing(world, is_reentrant):
-    from tests.examples.test_families import sharded_copy, tiny
+    from tests.support.released_plan import sharded_copy, tiny
 
     unsharded = tiny(world, "llama").train()
     model = sharded_copy(world, unsharded)

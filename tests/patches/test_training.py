@@ -134,7 +134,7 @@ def test_block_with_a_dtensor_input_on_three_ranks(world, dynamic):
 @pytest.mark.slow
 @on_ranks(4, paths=("staged",))
 def test_llama_block_by_block_takes_a_static_graph_and_one_more(world):
-    from tests.examples.test_families import sharded_copy, tiny
+    from tests.support.released_plan import sharded_copy, tiny
 
     unsharded = tiny(world, "llama", num_hidden_layers=3)
     model, before = sharded_copy(world, unsharded), graphs_so_far()

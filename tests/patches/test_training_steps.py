@@ -49,7 +49,7 @@ def test_random_ops_draw_what_the_unsharded_op_does(world):
 
 @on_ranks(2, paths=("staged",))
 def test_bert_with_its_dropout(world):
-    from tests.examples.test_families import sharded_copy, tiny
+    from tests.support.released_plan import sharded_copy, tiny
 
     rates = {"hidden_dropout_prob": 0.1, "attention_probs_dropout_prob": 0.1}
     model = sharded_copy(world, tiny(world, "bert", **rates)).train()
