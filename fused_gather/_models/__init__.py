@@ -40,7 +40,7 @@ def context_parallel(model: Model, mesh: DeviceMesh) -> Model:
         _refuse_split_weights(model)
     if transformers.is_split(model):
         raise ValueError(f"transformers has split this {type(model).__name__}; load it unsplit")
-    if not (blocks := list(_blocks_of(model))):
+    if not (blocks := set(_blocks_of(model))):
         raise ValueError(
             f"{type(model).__name__} has no blocks whose input could be split; keep them in a "
             "ModuleList, a ModuleDict or a Sequential"
@@ -49,16 +49,16 @@ def context_parallel(model: Model, mesh: DeviceMesh) -> Model:
     for tensor in itertools.chain(model.parameters(), model.buffers()):
         agreement.take_from_first_rank(tensor, mesh)
 
+    around = [each for each in model.modules() if not blocks.isdisjoint(each.modules())]
     # Diffusers' models join the text to the image, and cut them apart again.
-    is_joint = any(getattr(type(each), "_cp_plan", None) for each in _around(model, set(blocks)))
+    is_joint = any(getattr(type(each), "_cp_plan", None) for each in around)
     layers_of_experts = list(filter(experts.is_layer_of_experts, model.modules()))
     rules = scope.RULES | (scope.JOINT_SEQUENCES if is_joint else {})
     rules |= scope.TOKENS if layers_of_experts else {}
     role = functools.partial(modules.split_sequence, ("encoder_hidden_states",) * is_joint)
     roles: dict[nn.Module, modules.Role] = dict.fromkeys(blocks, role)
     roles |= dict.fromkeys(layers_of_experts, experts.run)
-    entries = [*_around(model, set(blocks)), *layers_of_experts]
-    _install(model, scope.ModelScope(mesh, rules, False), entries, roles)
+    _install(model, scope.ModelScope(mesh, rules, False), around + layers_of_experts, roles)
     transformers.keep_logits_split(model)
     return model
 
@@ -140,10 +140,6 @@ def _blocks_of(module: nn.Module) -> Iterator[nn.Module]:
             yield child
         else:
             yield from _blocks_of(child)
-
-
-def _around(model: nn.Module, blocks: set[nn.Module]) -> list[nn.Module]:
-    return [each for each in model.modules() if not blocks.isdisjoint(each.modules())]
 
 
 def _has_forward(module: nn.Module) -> bool:

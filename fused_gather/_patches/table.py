@@ -41,7 +41,7 @@ from fused_gather._torch import TORCH_VERSION, names
 
 @dataclass(frozen=True)
 class Patch:
-    # What needs it: docs/patches.md has a heading for each.
+    # What needs it: "enable", one of its options, or a first use, such as "compile".
     feature: str
     # The scenario of tests/patches/scenarios that fails without it.
     test: str
