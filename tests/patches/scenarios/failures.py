@@ -46,7 +46,8 @@ FAILURES = {
     "local_map_length": r"^AssertionError: .*at assert .*\.shape ==",
     "unshard": r"^AssertionError: assert False.*generator object unshard",
     "last_token": "^TorchRuntimeError: .*unhashable",
-    "last_token_after_eager": r"^RecompileError: .*4\*x.size\(\)\[1\]\) !=",
+    # By chance, the lookup meets the plan of another length or of the traced one.
+    "last_token_after_eager": r"^RecompileError: .*(4\*x.size\(\)\[1\]\) !=|sizes .*1: 300,)",
     "size_equals_a_symbol": "^BackendCompilerFailed: .*RecursionError",
     "size_from_its_formula": "is not tracked with proxy",
     "stray_lookup": r"^AssertionError: assert 2 == 1.*embedding",
