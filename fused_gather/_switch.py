@@ -81,5 +81,4 @@ def _switch_to(options: _Options | None) -> None:
     _options = options
 
 
-_compiler.on_trace.append(_patches.apply_for_compiler)
 _compiler.register()

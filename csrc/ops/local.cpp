@@ -5,6 +5,7 @@
 #include "ops/define.h"
 #include "row_copy/row_copy.h"
 #include "transport/staged/buffers.h"
+#include "transport/staged/staged.h"
 #include "transport/transport.h"
 
 namespace fused_gather {
@@ -76,6 +77,17 @@ at::Tensor check_shard_shape(
   return at::empty({0}, device); // Inductor schedules an op by its result's device
 }
 
+void enter_call(
+    std::string_view kind,
+    at::IntArrayRef shape,
+    int64_t dim,
+    at::ScalarType dtype,
+    bool is_on_cpu,
+    std::string_view group_name) {
+  const GraphCall call{kind, shape, static_cast<size_t>(wrap_dim(shape, dim)), dtype};
+  staged::enter_call(Group(group_name), is_on_cpu ? at::kCPU : at::kCUDA, call);
+}
+
 at::Tensor pack(const at::Tensor& tensor, int64_t dim, int64_t num_ranks, int64_t slot_numel) {
   check_tensor(tensor);
   dim = wrap_dim(tensor.sizes(), dim);
@@ -124,6 +136,10 @@ TORCH_LIBRARY_FRAGMENT(fused_gather, m) {
   m.def(
       "_check_shard(SymInt[] shape, int dim, SymInt size, Device device, str group_name) -> Tensor",
       torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, check_shard_shape));
+  m.def(
+      "_enter_call(str kind, int[] shape, int dim, ScalarType dtype, bool is_on_cpu, "
+      "str group_name) -> ()",
+      torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, enter_call));
   define(m, "_pack", "Tensor tensor, int dim, int num_ranks, SymInt slot_numel", pack);
   define(
       m, "_pack_shards", "Tensor tensor, int dim, SymInt rows, SymInt slot_numel, str group_name",

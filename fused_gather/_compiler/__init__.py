@@ -1,7 +1,5 @@
 """What a traced call needs: its lowering, its order, graph rewrites and cache keys."""
 
-from collections.abc import Callable
-
 from fused_gather import _groups
 from fused_gather._compiler import lowering
 from fused_gather._compiler.rewrites import slot_fusion
@@ -10,27 +8,18 @@ from fused_gather._native import native
 from fused_gather._ops import fakes, ops
 from fused_gather._ops.row import Call
 from fused_gather._ops.table import ROWS
-from fused_gather._torch import compiler, names
-
-# The table of patches, which imports this package, adds its function.
-on_trace: list[Callable[[], None]] = []
-
-
-def apply_patches() -> None:
-    """For whenever torch traces one of our ops, and not before."""
-    for function in on_trace:
-        function()
+from fused_gather._torch import compiler, first_use, names
 
 
 def register() -> None:
     def prepare(call: Call) -> None:
         if not call.input.is_meta and compiler.is_compiling():
             _prepare(call)
-            apply_patches()
+            first_use.of("compile")
 
     for row in ROWS.values():
         fakes.register(row, prepare)
-        lowering.register(row, apply_patches)
+        lowering.register(row)
 
 
 def _prepare(call: Call) -> None:
@@ -41,6 +30,7 @@ def _prepare(call: Call) -> None:
         exports.ours.add(call.input.fake_mode)
     if call.row.is_started:
         lowering.register_with_inductor(call.row.op)
+        first_use.of("own_collective")
     if call.row.started is not None:
         # Without these the op would stay opaque, and could be dropped or reordered.
         names.require(names.FunctionalTensorMode, names.FunctionalTensor, names.FakeTensor)

@@ -18,40 +18,40 @@ from fused_gather import _groups
 from fused_gather._arguments import check_dim
 from fused_gather._chunk import shape_with
 from fused_gather._compiler.rewrites import pipelines
-from fused_gather._compiler.safety import passes
+from fused_gather._compiler.safety import ledger, passes
 from fused_gather._native import native
 from fused_gather._ops import ops
 from fused_gather._ops.row import Call, Row
-from fused_gather._torch import compiler, names
+from fused_gather._torch import compiler, first_use, names
 
 
-def register(row: Row, apply_patches: Callable[[], None]) -> None:
+def register(row: Row) -> None:
     def lower(mode: Any, args: Any) -> Tensor:
         with mode:
             return _lower(Call(row, args))
 
     if row.started is not None:
-        _register_rule(row.op, lower, apply_patches)
+        _register_rule(row.op, lower)
 
 
-def register_opaque(op: Any, apply_patches: Callable[[], None]) -> None:
+def register_opaque(op: Any) -> None:
     """For an op that finishes a collective itself. Waits keep passes from moving or dropping it."""
 
     def lower(mode: Any, args: Any) -> Any:
         results = mode.__torch_dispatch__(op, (), args, {})
-        passes.protect_latest(op, None)
+        passes.protect_latest(op, None, {})
         with mode:
             return names.pytree.tree_map(names.c10d.wait_tensor.default, results)
 
-    _register_rule(op, lower, apply_patches)
+    _register_rule(op, lower)
 
 
-def _register_rule(op: Any, lower: Callable[..., Any], apply_patches: Callable[[], None]) -> None:
+def _register_rule(op: Any, lower: Callable[..., Any]) -> None:
     def rule(mode: Any, func: Any, types: Sequence[type], args: Any, kwargs: Any) -> Any:
         # Other subclasses must unwrap themselves first.
         if not set(types) <= {Tensor, names.FakeTensor, names.FunctionalTensor}:
             return mode.__torch_dispatch__(func, types, args, kwargs)
-        apply_patches()  # again, since torch.compile's options are in force only now
+        first_use.of("compile")  # again, since torch.compile's options are in force only now
         return lower(mode, args)
 
     if names.exists(names.FunctionalTensorMode):
@@ -81,7 +81,7 @@ def _lower(call: Call) -> Tensor:
     if around_torchs and _groups.is_plain_collective(*where, *details):
         return around_torchs(call)
     arguments = [getattr(call, name) for name in names.argument_names(row.started)[1:]]
-    flat = _start_and_wait(call, call.input, row.started, arguments)
+    flat = _start_and_wait(call, call.input, row.started, arguments, {})
     return _prefix(flat, row.fake(call).shape)
 
 
@@ -122,12 +122,19 @@ _AROUND_TORCHS = {ops._all_gather.started: _gather, ops._reduce_scatter.started:
 
 def _run_torchs(call: Call, tensor: Tensor) -> Tensor:
     assert call.row.stands_for is not None
-    return _start_and_wait(call, tensor, *call.row.stands_for(call))
+    if call.row.started is ops._all_gather.started:
+        kind, shape = "gather", shape_with(call.input_shape, call.dim, call.size)
+    else:
+        kind, shape = f"reduce-scatter ({call.op})", list(call.input_shape)
+    meta = {ledger.CALL: (kind, shape, call.dim, call.group_name)}
+    return _start_and_wait(call, tensor, *call.row.stands_for(call), meta)
 
 
-def _start_and_wait(call: Call, tensor: Tensor, op: Any, arguments: Sequence[Any]) -> Tensor:
+def _start_and_wait(
+    call: Call, tensor: Tensor, op: Any, arguments: Sequence[Any], meta: dict[str, Any]
+) -> Tensor:
     pending = op(passes.hide_constant(tensor), *arguments)
-    passes.protect_latest(op, call.input)
+    passes.protect_latest(op, call.input, meta)
     return names.c10d.wait_tensor.default(pending)
 
 

@@ -1,17 +1,14 @@
 """Results of asynchronous calls, which wait on first use."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from fused_gather._torch import lazy_views, names
+from fused_gather._torch import first_use, lazy_views, names
 
 _Wrapper: Any = names.AsyncCollectiveTensor if names.exists(names.AsyncCollectiveTensor) else object
-# The table of patches, which imports this module, adds its function.
-on_call: list[Callable[[], None]] = []
 
 
 def is_possible(tensor: Tensor) -> bool:
@@ -29,8 +26,7 @@ def is_transformed(*tensors: Tensor) -> bool:
 
 def wrap(pending: Tensor) -> Tensor:
     names.require(names.AsyncCollectiveTensor)
-    for apply_patches in on_call:
-        apply_patches()
+    first_use.of("async_op")
     result = names.wrap_or_wait(pending)
     if result.is_complex() and isinstance(result, names.AsyncCollectiveTensor):
         result.__class__ = _AsyncComplexTensor

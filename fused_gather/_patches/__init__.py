@@ -6,7 +6,7 @@ import warnings
 
 import torch
 
-from fused_gather._ops import anchors, deferred
+from fused_gather._ops import anchors
 from fused_gather._patches.table import PATCHES, Patch
 from fused_gather._torch import (
     NEWEST_TORCH,
@@ -14,6 +14,7 @@ from fused_gather._torch import (
     TORCH_VERSION,
     Unsupported,
     compiler,
+    first_use,
     names,
 )
 
@@ -21,7 +22,7 @@ __all__ = ["PATCHES"]
 
 _applied: set[Patch] = set()
 _FOR_ASYNC_OP = {patch for patch in PATCHES if patch.feature == "async_op"}
-_lock = threading.Lock()
+_lock = threading.RLock()
 
 
 def check(features: set[str]) -> None:
@@ -34,7 +35,7 @@ def check(features: set[str]) -> None:
 
 def switch_to(features: set[str]) -> None:
     kept = features | ({"gather_batch"} if anchors.nodes else set())  # their backward is to come
-    kept |= {"async_op"} if features else set()
+    kept |= {"async_op", "own_collective"} if features else set()
     for patch in reversed(PATCHES):
         if patch in _applied and patch.feature not in kept:
             _applied.remove(patch)
@@ -42,24 +43,20 @@ def switch_to(features: set[str]) -> None:
     _apply(features)
 
 
-def apply_for_compiler() -> None:
-    may_fold = names.inductor_config.freezing or compiler.is_exporting() or compiler.is_packaging()
-    check(features := {"compile", "freezing"} if may_fold else {"compile"})
-    _apply(features)
-
-
 def apply_for(feature: str) -> None:
-    check({feature})
-    _apply({feature})
+    if feature == "async_op" and _FOR_ASYNC_OP <= _applied:  # asked at each such call
+        return
+    features = {feature, "freezing"} if feature == "compile" and _may_fold() else {feature}
+    with _lock:
+        check(features)
+        _apply(features)
 
 
-def _apply_for_async_op() -> None:
-    if not _FOR_ASYNC_OP <= _applied:
-        with _lock:
-            _apply({"async_op"})
+def _may_fold() -> bool:
+    return names.inductor_config.freezing or compiler.is_exporting() or compiler.is_packaging()
 
 
-deferred.on_call.append(_apply_for_async_op)
+first_use.listeners.append(apply_for)
 
 
 def _apply(features: set[str]) -> None:

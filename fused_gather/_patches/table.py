@@ -84,20 +84,20 @@ PATCHES = [
     Patch("compile", "many_graphs", Setting(
         "torch._dynamo.config:recompile_limit", hooks.raise_limit, hooks.restore_limit),
         saves="room for the graphs of short lengths"),
-    Patch("compile", "estimate_on_graph", Wrap(
-        f"{_INDUCTOR}.comm_analysis:estimate_nccl_collective_runtime_from_fx_node",
-        "fx_node, override_size, use_nccl_estimator, ...", passes.estimate_by_formula),
-        saves=_ESTIMATES),
-    Patch("compile", "estimate_by_benchmark", Wrap(
-        f"{_INDUCTOR}.fx_passes.node_runtime_estimation:benchmark_collective_with_cuda_events",
-        "n, ...", passes.skip_benchmark), saves=_ESTIMATES),
-    Patch("compile", "estimate_in_scheduler", Wrap(
-        f"{_INDUCTOR}.scheduler:estimate_nccl_collective_runtime_nccl_estimator", "snode",
-        passes.skip_simulation), saves=_ESTIMATES),
     Patch("compile", "gpu_loops", Wrap(
         f"{_INDUCTOR}.tiling_utils:get_pw_red_splits", "n, pointwise_numel, ...",
         before_2_12.split_with_like_forms), saves="GPU code for some symbolic lengths",
         before=(2, 12)),
+    Patch("own_collective", "estimate_on_graph", Wrap(
+        f"{_INDUCTOR}.comm_analysis:estimate_nccl_collective_runtime_from_fx_node",
+        "fx_node, override_size, use_nccl_estimator, ...", passes.estimate_by_formula),
+        saves=_ESTIMATES),
+    Patch("own_collective", "estimate_by_benchmark", Wrap(
+        f"{_INDUCTOR}.fx_passes.node_runtime_estimation:benchmark_collective_with_cuda_events",
+        "n, ...", passes.skip_benchmark), saves=_ESTIMATES),
+    Patch("own_collective", "estimate_in_scheduler", Wrap(
+        f"{_INDUCTOR}.scheduler:estimate_nccl_collective_runtime_nccl_estimator", "snode",
+        passes.skip_simulation), saves=_ESTIMATES),
     Patch("freezing", "frozen_weights", Wrap(
         f"{_INDUCTOR}.constant_folding:ConstantFolder._deduce_value", "self, node",
         passes.never_fold)),

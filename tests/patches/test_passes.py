@@ -8,9 +8,11 @@ import torch.distributed._functional_collectives as funcol
 from torch._dispatch.python import no_python_dispatcher
 from torch._inductor import config, config_comms
 from torch.distributed import all_gather_object
+from torch.distributed.tensor import Shard
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+import fused_gather
 from fused_gather import (
     all_to_all_unpad,
     gather_ragged,
@@ -74,6 +76,20 @@ def test_an_empty_rank_splits_its_graph_as_its_peers_do(world, case):
     results = [run(x) for run in (compiled, function)]
     assert_close(*results)
     assert_close(*(torch.autograd.grad(each.square().sum(), x) for each in results))
+
+
+@pytest.mark.core
+@on_ranks(2)
+def test_an_empty_rank_merges_what_its_peers_do(world):
+    def function(x):
+        return sum(x.redistribute(placements=[Shard(1)]) * k for k in (1, 2)).full_tensor()
+
+    fused_gather.enable()
+    whole = world.data(1, 4)
+    compiled = torch.compile(function, backend="aot_eager_decomp_partition", fullgraph=True)
+    x = world.distribute(whole, Shard(0)).requires_grad_()
+    assert_close(compiled(x), whole * 3)
+    assert_close(gather_unpad(world.shard(whole, 1), 1, 4), whole)
 
 
 @pytest.mark.core

@@ -96,7 +96,7 @@ def test_how_many_there_are():
     assert sum(patch.feature in ("compile", "enable", "keep_sharded") for patch in wraps) <= 24
     assert sum(isinstance(patch.change, SwapCode) for patch in wraps) <= 2
     features = [patch.feature for patch in _patches.PATCHES if patch.before is None]
-    assert sum(each in ("compile", "enable", "keep_sharded") for each in features) <= 34
+    assert sum(each in ("compile", "enable", "keep_sharded") for each in features) <= 31
     assert len(features) <= 40
 
 

@@ -61,12 +61,30 @@ def test_a_later_call_is_found_within_256(world, before):
     dist.destroy_process_group(group)
 
 
+@on_ranks(2, paths=STAGED)
+def test_ranks_that_disagree_in_a_graph(world):
+    """Rank 0's graph is exactly stock torch's, and rank 1's slot is rounded up to the same size."""
+    fused_gather.enable()
+    group = dist.new_group()
+    mesh = DeviceMesh.from_group(group, world.device)
+    guess = torch.compile(lambda x: DTensor.from_local(x, mesh, [Shard(0)]).full_tensor())
+    assert_says(common_error(guess, world.data(4 - world.rank)), "[8]", "[6]", "No data was")
+    scatter = torch.compile(lambda x: reduce_scatter_unpad(x, 0, group), dynamic=True)
+    scatter(world.data(7))
+    assert_says(common_error(scatter, world.data(8 - world.rank)), "[8]", "[7]", "reduce-scatter")
+    agree(world, group, 20)
+    scatter(world.data(8 - world.rank))
+    assert_says(common_error(agree, world, group, 255), "call number 24:", "[8]", "[7]")
+    dist.destroy_process_group(group)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 @on_ranks(2, paths=("staged",))
-def test_a_peer_whose_graph_holds_torchs_collective(world):
-    """It notes no call, so later ones have other numbers on each rank."""
+def test_a_peer_whose_graph_holds_torchs_collective(world, backend):
+    """It notes that call in another form or not at all, which is no disagreement."""
     group = dist.new_group()
     agree(world, group, 20)
-    compiled = torch.compile(gather_unpad, backend="aot_eager", fullgraph=True)
+    compiled = torch.compile(gather_unpad, backend=backend, fullgraph=True)
     (compiled if world.rank else gather_unpad)(world.data(4), 0, 8, group)
     agree(world, group, 500)
     dist.destroy_process_group(group)

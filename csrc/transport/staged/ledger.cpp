@@ -48,8 +48,9 @@ bool Ledger::is_complete(int64_t total) const {
   return total % (1 << kRankBits) == member_.num_ranks;
 }
 
-void Ledger::add(const Claim& claim, std::shared_ptr<const Description> text) {
-  notes_.push_back({backend_->getSequenceNumberForGroup(), claim, std::move(text)});
+void Ledger::add(const Claim& claim, std::shared_ptr<const Description> text, bool is_in_graph) {
+  const uint64_t turn = 2 * backend_->getSequenceNumberForGroup() + is_in_graph;
+  notes_.push_back({turn, claim, std::move(text)});
   std::string error;
   if (++num_calls_ <= kFirstCalls) {
     Batch batch = post();
@@ -114,7 +115,7 @@ std::string Ledger::compare(Batch& batch, bool may_wait, bool has_sent) {
   if (!is_complete(batch.total)) {
     publish(batch); // the last rank to come will compare
     overdue_ = overdue_.value_or(batch.index);
-    // A peer whose graphs hold torch's own collectives never comes.
+    // A peer whose graphs do not note torch's own collectives never comes.
     is_on_ = batch.index - *overdue_ < kFirstCalls;
     return "";
   }

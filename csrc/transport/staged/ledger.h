@@ -9,6 +9,7 @@
 #include <unordered_map>
 
 #include "plan/agreement.h"
+#include "plan/graph_call.h"
 #include "transport/group.h"
 
 namespace fused_gather::staged {
@@ -25,7 +26,7 @@ class Ledger {
   Ledger(const Group& group, at::DeviceType device, std::string prefix);
 
   // Raises if this call, or an earlier one, does not fit those of the other ranks.
-  template <Call T>
+  template <typename T>
   void note(const T& call, const Claim& claim) {
     const std::lock_guard lock(mutex_);
     if (!is_on_) {
@@ -36,7 +37,7 @@ class Ledger {
     if (!text) {
       text = std::make_shared<const Description>(Description{call.describe(), T::kRemedy});
     }
-    add(claim, text);
+    add(claim, text, std::is_same_v<T, GraphCall>);
   }
 
   // For the group's end: the error, if the calls since the last comparison do not fit.
@@ -48,8 +49,8 @@ class Ledger {
     std::string_view remedy;
   };
   struct Note {
-    // The backend's count of its collectives. A peer's graph may hold some of torch's own, which
-    // are not noted, so only this tells whether two notes are of the same call.
+    // Twice the backend's count of its collectives, plus one for a GraphCall. A peer's graph may
+    // hold calls that it does not note, so only this tells whether two notes can be compared.
     uint64_t turn;
     Claim claim;
     std::shared_ptr<const Description> text;
@@ -62,7 +63,7 @@ class Ledger {
     int64_t total = 0;
   };
 
-  void add(const Claim& claim, std::shared_ptr<const Description> text);
+  void add(const Claim& claim, std::shared_ptr<const Description> text, bool is_in_graph);
   Batch post();
   void publish(const Batch& batch);
   // The error, or nothing if the calls fit or some rank did not come.

@@ -214,4 +214,8 @@ std::unique_ptr<Transport> make_transport(const Group& group) {
   return std::make_unique<Staged>(group);
 }
 
+void enter_call(const Group& group, at::DeviceType device, const GraphCall& call) {
+  ledger_of(group, device).note(call, call.claim());
+}
+
 } // namespace fused_gather::staged

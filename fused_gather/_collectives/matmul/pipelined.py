@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fused_gather import _compiler, _groups
+from fused_gather import _groups
 from fused_gather._chunk import chunk_rows, shard_extent
 from fused_gather._collectives.matmul import local, plain
 from fused_gather._compiler import lowering
 from fused_gather._native import native
 from fused_gather._ops import ops
-from fused_gather._torch import compiler, names, symmetric_memory
+from fused_gather._torch import compiler, first_use, names, symmetric_memory
 
 # A pipeline runs one matmul for each rank, and barriers between them. An estimate.
 FEWEST_ROWS_OF_A_RANK = 512
@@ -41,7 +41,8 @@ def _pipelines(tensor: Tensor, size: int, row_bytes: int, dtype: torch.dtype, na
 def _prepare_to_compile() -> None:
     """Before the compiler reads its caches."""
     if compiler.is_compiling():
-        _compiler.apply_patches()
+        first_use.of("compile")
+        first_use.of("own_collective")
 
 
 def _padded_matrix(tensor: Tensor, rows: int) -> Tensor:
@@ -157,4 +158,4 @@ def _(
 
 
 for _op in (ops._pipelined_gather_matmul, ops._pipelined_matmul_reduce_scatter):
-    lowering.register_opaque(_op.default, _compiler.apply_patches)
+    lowering.register_opaque(_op.default)

@@ -29,11 +29,12 @@ def merging_by_storage() -> Iterator[None]:
         _merges_by_storage.reset(token)
 
 
-def protect_latest(op: Any, source: Tensor | None) -> None:
+def protect_latest(op: Any, source: Tensor | None, meta: dict[str, Any]) -> None:
     """Marks the node that was just traced for `op`, whose data came from `source`."""
     if (mode := names.get_proxy_mode()) is None:
         return
     node = next(node for node in reversed(mode.tracer.graph.nodes) if node.target is op)
+    node.meta.update(meta)
     if _merges_by_storage.get() and isinstance(source, names.FunctionalTensor):
         node.meta[IDENTITY] = f"storage {source.from_functional().untyped_storage()._cdata}"
     else:
@@ -41,10 +42,12 @@ def protect_latest(op: Any, source: Tensor | None) -> None:
 
 
 def hide_constant(tensor: Tensor) -> Tensor:
-    """While tracing, torch runs for real any op on a constant of one element or none."""
+    """While tracing, torch runs for real any op on a constant of one element or none. The copy
+    goes to zeros: no two `empty`s are merged, so this rank would keep collectives that its peers
+    merge."""
     if not names.statically_known_true(tensor.numel() <= 1):
         return tensor
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+    return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
 
 
 def is_ours(target: Any) -> bool:

@@ -132,7 +132,7 @@ _never = mock.Mock(side_effect=AssertionError("torch would now run it on a dummy
 def _started_node(world):
     op = torch.ops.fused_gather._all_gather.started
     traced = make_fx(lambda x: op(x, 0, 7, [], "sum", False, world.name), tracing_mode="fake")
-    _patches.apply_for_compiler()
+    _patches.apply_for("own_collective")
     return calls(traced(world.data(3, 4)).graph, "_all_gather")[0]
 
 
