@@ -31,6 +31,7 @@ class _Copy:
         self.writes = _writes.setdefault(self.storage, 0)
         # Views share their base's version, which also counts the writes of compiled graphs.
         self.version = _version_of(base)
+        self.local_version = _version_of(base._local_tensor)
 
     def is_stale(self, version: int) -> bool:
         is_written = self.writes != _writes[self.storage] or version > self.version
@@ -38,13 +39,13 @@ class _Copy:
 
     def refresh(self, version: int) -> None:
         if not self.is_stale(version):
-            return
+            return self._check_local_writes()
         if self.parent is not None:
             self.parent.refresh(version)
         with torch.no_grad():
             specs.assign(self.value, self.base)
         _count_write(self.value._local_tensor)
-        self.writes, self.version = _writes[self.storage], max(version, self.version)
+        self._note_version(version)
 
     def write_back(self, version: int) -> None:
         _count_write(self.value._local_tensor)
@@ -53,7 +54,22 @@ class _Copy:
             self.parent.write_back(version)
         else:
             _count_write(self.base._local_tensor)
+        self._note_version(version)
+
+    def _note_version(self, version: int) -> None:
         self.writes, self.version = _writes[self.storage], max(version, self.version)
+        self.local_version = _version_of(names.stored_local_tensor(self.base))
+
+    def _check_local_writes(self) -> None:
+        """The other ranks may not have made such a write, and would not join a gather."""
+        if _version_of(names.stored_local_tensor(self.base)) != self.local_version:
+            raise RuntimeError(
+                f"this is a gathered view of a DTensor of {list(self.base.shape)}, whose "
+                "to_local() has been written to since; make the view again after that write, or "
+                "clone() it before"
+            )
+        if self.parent is not None:
+            self.parent._check_local_writes()
 
 
 def _storage_of(local: Any) -> Any:

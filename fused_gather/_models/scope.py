@@ -5,7 +5,6 @@ ops. Any other function runs on whole tensors, which is right whatever it does.
 """
 
 import functools
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +15,7 @@ from torch.distributed.tensor import DTensor
 
 from fused_gather._dtensor import specs
 from fused_gather._dtensor.scope import COMPUTE_NOTHING, Scope, is_write, map_tensors
-from fused_gather._models import attention, layers, losses, rows, shards
+from fused_gather._models import attention, copies, layers, losses, rows, shards
 from fused_gather._torch import names
 
 Rules = dict[str, Callable[..., Any]]
@@ -103,14 +102,15 @@ class ModelScope(Scope):
         if kind == "as it is":
             if (is_write(name) or kwargs.get("inplace")) and args and isinstance(args[0], DTensor):
                 layers.forget_products(args[0])
-                if not torch.compiler.is_compiling():
-                    _check_write(name, args[0])
+                copies.check_write(name, args[0])
+            elif isinstance(kwargs.get("out"), DTensor):
+                copies.check_write(name, kwargs["out"])
             return super().call(function, args, kwargs)
         if name in self.rules:
             result = self.rules[name](self.mesh, *args, **kwargs)
             if result is not NotImplemented:
-                if kind == "view" and not torch.compiler.is_compiling():
-                    _note_copies(args[0], result)
+                if kind == "view":
+                    copies.note(args[0], result)
                 return result
 
         is_split = any([_is_split(x) for x in specs.tensors_in([*args, *kwargs.values()])])
@@ -153,25 +153,3 @@ def _needs_no_log(name: str, args: Any) -> bool:
     return any([type(x) is int and x == 0 for x in index]) or any(
         [type(x) is int and x < 0 for x in starts]
     )
-
-
-def _base_of(tensor: Tensor) -> Any:
-    return tensor if tensor._base is None else tensor._base
-
-
-def _note_copies(source: Tensor, results: Any) -> None:
-    for copy in specs.tensors_in([results]):
-        for one, other in ((source, copy), (copy, source)):
-            twins = vars(_base_of(one)).setdefault("_fused_gather_twins", [])
-            twins.append(weakref.ref(_base_of(other)))
-
-
-def _check_write(name: str, target: Any) -> None:
-    """A copy that stands for a view misses a write to its source, and the other way round."""
-    twins = getattr(_base_of(target), "_fused_gather_twins", ())
-    if any(each() is not None for each in twins):
-        raise NotImplementedError(
-            f"{name} writes to a tensor of {list(target.shape)} that would share its memory with a "
-            "slice or a reshape of the split sequence; write to a clone(), or use an op that "
-            "returns a new tensor"
-        )

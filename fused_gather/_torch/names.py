@@ -88,6 +88,8 @@ TrackedSize = find("torch.fx.experimental.proxy_tensor:_SympyExprTrackerValue")
 rebuild_size = find("torch.fx.experimental.proxy_tensor:_build_proxy_for_sym_expr")
 DimDynamic = find("torch.fx.experimental.symbolic_shapes:DimDynamic")
 current_fx_node = find("torch._dynamo.utils:get_current_node")
+comptime = find("torch._dynamo.comptime:comptime")
+Tracer = find("torch._dynamo.symbolic_convert:InstructionTranslator")
 install_guard = find("torch._dynamo.guards:install_guard")
 allow_side_effects = find(
     "torch._dynamo.utils:_disable_side_effect_safety_checks_for_current_subtracer"

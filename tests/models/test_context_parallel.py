@@ -154,10 +154,33 @@ def test_an_op_that_would_write_to_a_gathered_copy(world):
     check_step(model, unsharded, {"input": world.data(2, 7, 4)})
 
 
-@on_ranks(2, paths=("staged",))
-def test_a_write_to_a_slice_that_is_a_copy(world):
-    class Joint(nn.Sequential):
-        _cp_plan = "a plan"
+def _base_changes(_, x):
+    x = x.clone()
+    tail = x[:, 1:]
+    x += 1
+    return torch.cat([x[:, :1], tail], 1)
 
-    model = context_parallel(Joint(Mixer(_shifted_in_place)), world.mesh)
-    assert_says(error_of(model, world.data(2, 7, 4), kind=NotImplementedError), "mul_", "clone()")
+
+def _only_the_slice_is_left(_, x):
+    tail = x.clone()[:, 1:]
+    tail += 1
+    return torch.cat([x[:, :1], tail], 1)
+
+
+class Joint(nn.Sequential):
+    _cp_plan = "a plan"
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("compiled", [False, True])
+@on_ranks(2, paths=("staged",))
+def test_a_write_to_a_slice_that_is_a_copy(world, compiled):
+    inputs = {"input": world.data(2, 7, 4)}
+    for mix in (_shifted_in_place, _base_changes, _only_the_slice_is_left):
+        model, unsharded = both(world, context_parallel, Joint(Mixer(mix)))
+        if compiled:
+            model.compile(backend="aot_eager", fullgraph=True)
+        if mix is _only_the_slice_is_left:
+            check_step(model, unsharded, inputs)
+        else:
+            assert_says(error_of(model, **inputs, kind=RuntimeError), "share its memory", "clone()")

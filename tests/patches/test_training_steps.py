@@ -172,6 +172,22 @@ def test_torchs_optimizers(world):
         assert_close(*found, atol=tolerance, rtol=tolerance, msg=lambda x: f"{name} {kind}: {x}")  # noqa: B023
 
 
+@on_ranks(3, paths=ONE_PATH)
+def test_lbfgs(world):
+    fused_gather.enable()
+    both = [each[1:3] for each in parameters(world)]
+    for each in both:
+
+        def closure(each=each):
+            loss = sum(whole(p).cos().sum() for p in each)
+            for p, grad in zip(each, torch.autograd.grad(loss, each), strict=True):
+                p.grad = grad
+            return loss
+
+        torch.optim.LBFGS(each, lr=0.1, max_iter=3).step(closure)
+    assert_close(*([whole(p).detach() for p in each] for each in both))
+
+
 @on_ranks(3, paths=("staged",))
 def test_foreach_ops_with_an_empty_shard(world):
     fused_gather.enable()

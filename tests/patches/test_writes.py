@@ -122,6 +122,19 @@ def test_a_gathered_view_as_a_graphs_input_is_right_or_refused(world):
     assert_close(actual, expected)
 
 
+@on_ranks(2, paths=ONE_PATH)
+def test_a_gathered_view_after_a_write_to_its_bases_shard(world):
+    fused_gather.enable()
+    x = world.distribute(torch.ones(7, 4), Shard(0))
+    views = x.view(-1), x[1:6][1:]
+    x.mul_(2)
+    assert all(whole(each).eq(2).all() for each in views)
+    x.to_local().add_(1)
+    for each in views:
+        assert_says(error_of(each.sum, kind=RuntimeError), "to_local()", "make the view again")
+    assert whole(x.view(-1)).eq(3).all()
+
+
 def into_a_slice(x, rows, mask, index):
     x[:, 3:6] = rows
     x[1:] = x[1:] * 2
