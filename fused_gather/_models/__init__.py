@@ -94,7 +94,7 @@ def tensor_parallel(model: Model, mesh: DeviceMesh, plan: Any = None) -> Model:
                 "be split; pass a model with ordinary parameters"
             )
     splits = plans.of_model(model) if plan is None else plans.of_styles(model, plan)
-    roles, dims = plans.roles(model, splits, mesh.size()), plans.split_dims(splits)
+    roles, dims = plans.roles(model, splits, mesh.size()), plans.split_dims(splits, mesh.size())
     _enable()
     transformers.remove_split(model)
     weights.distribute(model, mesh, dims)

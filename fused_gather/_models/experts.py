@@ -68,7 +68,7 @@ def _on_own_experts(
 
 
 def _call(module: Any, attributes: dict[str, Any], tokens: Tensor, *routing: Tensor) -> Tensor:
-    if tokens.size(0) == 0:
+    if tokens.size(0) == 0 or attributes.get("num_experts") == 0:
         result = torch.zeros_like(tokens)
     else:
         result = type(module).forward(_Overlay(module, attributes), tokens, *routing)

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 from torch.distributed.tensor import parallel
 
+from fused_gather._chunk import has_shard_under
 from fused_gather._models import experts, modules
 
 COLUMNS, WHOLE_COLUMNS, ROWS, EXPERTS = "columns", "columns, gathered", "rows", "experts"
@@ -81,13 +82,15 @@ def of_model(model: nn.Module) -> Splits:
     return splits
 
 
-def split_dims(splits: Splits) -> dict[nn.Parameter, int]:
-    """A weight that two layers share is split as the first one wants it."""
+def split_dims(splits: Splits, num_ranks: int) -> dict[nn.Parameter, int]:
+    """A weight that two layers share is split as the first one wants it. One that would leave a
+    rank nothing stays whole, unless it holds experts."""
     dims: dict[Any, int] = {}
+    of_experts: dict[Any, int] = {}
     for module, kind in splits.items():
         layer = modules.base_layer(module)
         if kind == EXPERTS:
-            dims |= dict.fromkeys(module.parameters(), 0)
+            of_experts |= dict.fromkeys(module.parameters(), 0)
         elif isinstance(layer, nn.Embedding):
             if layer.max_norm is None and not (layer.sparse or layer.scale_grad_by_freq):
                 dims.setdefault(layer.weight, 0 if kind == ROWS else 1)
@@ -98,7 +101,8 @@ def split_dims(splits: Splits) -> dict[nn.Parameter, int]:
                 dims.setdefault(each.weight, 1 if kind == ROWS else 0)
                 if kind != ROWS and each.bias is not None:
                     dims.setdefault(each.bias, 0)
-    return dims
+    kept = {x: dim for x, dim in dims.items() if not has_shard_under(1, x.size(dim), [num_ranks])}
+    return kept | of_experts
 
 
 def roles(model: nn.Module, splits: Splits, num_ranks: int) -> dict[nn.Module, modules.Role]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 
 from fused_gather._dtensor.scope import Scope
 from fused_gather._models import losses
@@ -94,5 +95,18 @@ def tell_of_split_weights(model: nn.Module, mesh: DeviceMesh) -> None:
             vars(module)["_hf_tp_plan"] = "colwise_gather_output"
     outer._tp_size, outer._device_mesh = mesh.size(), mesh
     outer._is_distributed_loading_by_transformers = True
+    outer.gather_sharded_state_dict_for_save = _gather_for_the_writer
     # A static cache is whole here, so it must take its shape from its first keys.
     outer._get_static_cache_init_shape = type(None)
+
+
+def _gather_for_the_writer(
+    _: nn.Module, state: dict[str, Any], __: Any, *, save_on_this_rank: bool = True
+) -> dict[str, Any]:
+    """Transformers' own would keep the whole model in the host memory of every rank."""
+    gathered = {}
+    for name, value in state.items():
+        value = value.full_tensor() if isinstance(value, DTensor) else value
+        if save_on_this_rank:
+            gathered[name] = value.cpu().contiguous() if isinstance(value, Tensor) else value
+    return gathered

@@ -7,7 +7,6 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
-from fused_gather._chunk import has_shard_under
 from fused_gather._models import agreement, shards
 
 
@@ -30,8 +29,6 @@ def distribute(model: nn.Module, mesh: DeviceMesh, dims: dict[nn.Parameter, int]
 
 
 def _placed(value: Tensor, dim: int | None, mesh: DeviceMesh) -> DTensor:
-    if dim is not None and has_shard_under(1, value.size(dim), [mesh.size()]):
-        dim = None
     if dim is not None and shards.dim_of(value) == dim:
         return shards.join(shards.local(value), dim, value.size(dim), mesh)
     value = shards.whole(value)

@@ -55,6 +55,17 @@ def test_each_rank_holds_an_even_share(world):
         assert own <= most * model.num_parameters()
 
 
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+@on_ranks(3, paths=PATHS)
+def test_a_rank_with_no_expert(world, compiled):
+    options = {"experts_implementation": "batched_mm" if compiled else None}
+    model, unsharded = both(world, tensor_parallel, tiny("mixtral", num_hidden_layers=1, **options))
+    assert len(model.model.layers[0].mlp.experts.down_proj.to_local()) == [2, 2, 0][world.rank]
+    if compiled:
+        model.model.layers[0].mlp.compile(backend="aot_eager", fullgraph=True)
+    check_step(model, unsharded, text(2, 13, world.device))
+
+
 @on_ranks(2, paths=PATHS)
 def test_a_plan_of_torch_s_styles(world):
     def plan(columns, rows):
@@ -152,7 +163,10 @@ def test_fused_adamw_clipping_and_saving(world, tmp_path):
         norms.append(torch.nn.utils.clip_grad_norm_(each.parameters(), 0.5, foreach=True).item())
         optimizer.step()
     assert norms[0] == pytest.approx(norms[1], rel=1e-4)
-    models[0].save_pretrained(tmp_path)
+    cpu = mock.Mock(wraps=torch.Tensor.cpu)
+    with mock.patch.object(torch.Tensor, "cpu", lambda tensor: cpu(tensor)):
+        models[0].save_pretrained(tmp_path)
+    assert cpu.called == (world.rank == 0), "only the writer holds the whole model"
     loaded = type(models[1]).from_pretrained(tmp_path).to(world.device)
     assert_near(loaded(**inputs).logits, models[1](**inputs).logits)
 
