@@ -5,13 +5,16 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from fused_gather._chunk import has_shard_under
-from fused_gather._dtensor import copies
+from fused_gather._dtensor import copies, plans
+from fused_gather._dtensor.call import Call
 from fused_gather._dtensor.specs import global_strides, splits_of
 from fused_gather._torch import compiler, names
 
+aten = torch.ops.aten
 # For each function that Dynamo has traced, which of its graphs first had a symbolic sharded length.
 first_symbolic: dict[Any, Any] = {}
 
@@ -28,13 +31,17 @@ def guard_global_shape(original: Callable[..., None], builder: Any, guard: Any) 
     traced = builder.check_fn_manager.output_graph.input_source_to_sizes_strides[source]
     sizes, strides = _constants(traced["size"]), _constants(traced["stride"])
     ndim = len(traced["size"])
+    # A quick answer for parameters, whose sizes are all constant.
+    constant = tuple(size for _, size in sizes), tuple(step for _, step in strides)
 
     def matches(spec: Any) -> bool:
         shape, stride, _ = spec.tensor_meta
-        return (
-            len(shape) == ndim
-            and all(shape[dim] == size for dim, size in sizes)
-            and all(stride[dim] == step for dim, step in strides)
+        return len(shape) == ndim and (
+            (shape, stride) == constant
+            or (
+                all(shape[dim] == size for dim, size in sizes)
+                and all(stride[dim] == step for dim, step in strides)
+            )
         )
 
     reason = f"{source.name} has the global sizes {dict(sizes)} and strides {dict(strides)}"
@@ -114,6 +121,26 @@ def note_length(size: int, splits: list[int]) -> None:
     elif is_short and size > 1:
         reason = "this function has had no symbolic length since"
         compiler.recompile_unless(lambda: first_symbolic.get(frame, graph) <= graph, reason)
+
+
+# Their derivatives take the sizes of the inputs for constants, or only that of `dim`.
+FIX_SIZES = {
+    *(aten.cumprod.default, aten.sgn.default),
+    *(aten.ormqr.default, aten.linalg_householder_product.default),
+}
+
+
+def has_symbolic_derivative(call: Call) -> bool:
+    return plans.is_symbolic(call) and any(each.requires_grad for each in call.inputs)
+
+
+def fix_sizes(call: Call) -> Any:
+    """Torch miscounts a graph's outputs if a DTensor's size becomes a constant only then."""
+    for each in call.inputs:
+        sizes = [each.size(call.given["dim"])] if "dim" in call.given and each.dim() else each.shape
+        for size in filter(names.has_hint, sizes):
+            names.guard_scalar(size)
+    return call.proceed()
 
 
 def keep_forward_strides(original: Callable[..., Any], ctx: Any, grad: Any) -> Any:

@@ -22,6 +22,11 @@ _GIVEN_ZEROS = {
 }
 
 
+def may_mix(op: Any) -> bool:
+    kinds = [str(each.type) for each in op._schema.arguments if "Tensor" in str(each.type)]
+    return len(kinds) > 1 or any("List" in each for each in kinds)
+
+
 def count_as_replicated(call: Call) -> bool:
     if compiler.is_compiling():
         return _has_one(call) and _is_traced_safely(call)

@@ -65,7 +65,8 @@ RULES = [
     _each_call(lists.takes_lists, lists.is_mixed, lists.run_by_kind),
     _each_call(lists.takes_lists, lists.writes_to_copies, lists.run_in_turn),
     _each_call(writes.is_write, scalars.change_a_plain_tensor, scalars.run_on_values),
-    _each_call(_any, plain_operands.count_as_replicated, plain_operands.replicate),
+    _each_call(plain_operands.may_mix, plain_operands.count_as_replicated,
+               plain_operands.replicate),
     _each_call(loss_parallel.SMOOTHING, loss_parallel.is_smoothing, plain_operands.replicate),
     _each_call(writes.is_write, copies.is_traced, copies.keep_out_of_graphs),
     _each_call(writes.is_write, copies.exist, copies.write_through),
@@ -81,6 +82,7 @@ RULES = [
                loss_parallel.log_softmax_backward),
 
     # What torch would plan wrongly, or with guards.
+    Rule(guards.FIX_SIZES, guards.has_symbolic_derivative, guards.fix_sizes),
     Rule(conjugates.drops_flags, conjugates.is_complex, conjugates.run),
     # Planning would run its effect outside the trace, and a shard's check raises on one rank alone.
     Rule({names.check_linalg_errors}, always, fallback.run_whole_silently),
@@ -154,7 +156,8 @@ def find_dispatch_rule(original: Callable[..., Any], registered: Any, kind: type
 
 
 def _before_dispatcher(kind: type, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
-    return Call(op, args, kwargs or {}, iter(_rules_for(op, True))).proceed()
+    rules = _rules_for(op, True)
+    return Call(op, args, kwargs or {}, iter(rules)).proceed() if rules else NotImplemented
 
 
 def hide_from_dynamo() -> None:

@@ -46,6 +46,15 @@ def check_one_graph(world, function, reference, *placements, lengths=(23, 22, 24
 
 
 @pytest.mark.core
+@on_ranks(2, paths=ONE_PATH)
+def test_a_derivative_that_makes_a_size_constant(world):
+    fused_gather.enable()
+    for function in (torch.sgn, functools.partial(torch.cumprod, dim=2)):
+        compiled = torch.compile(function, dynamic=True, fullgraph=True, backend="aot_eager")
+        check(world, compiled, function, (3, 7, 4), Shard(1))
+
+
+@pytest.mark.core
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 @on_ranks(2, paths=ONE_PATH)
 def test_a_replicated_weight(world, backend):

@@ -15,10 +15,9 @@ FAIL_IN_TORCH = {
 }
 # The same, only when compiled with symbolic shapes.
 FAIL_TO_COMPILE = {
-    *("cumprod", "masked.cumprod", "linalg.vander", "native_group_norm", "ormqr"),
+    "native_group_norm",  # with gradients of its statistics
     "nn.functional.interpolate.linear",  # with a fractional scale_factor
     "nn.functional.multi_margin_loss",  # on 2.11, of one sample
-    "sgn",
 }
 
 
