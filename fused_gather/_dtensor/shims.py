@@ -60,9 +60,9 @@ def compare_hashes_first(original: Callable[..., bool], spec: Any, other: Any) -
 
 def _has_only_symbolic_strides(spec: Any) -> bool:
     meta = getattr(spec, "tensor_meta", None)
-    if meta is None or any(isinstance(size, torch.SymInt) for size in meta.shape):
+    if meta is None or torch.SymInt not in map(type, meta.stride):
         return False
-    return any(isinstance(step, torch.SymInt) for step in meta.stride)
+    return torch.SymInt not in map(type, meta.shape)
 
 
 _NUMBERS = itertools.count()

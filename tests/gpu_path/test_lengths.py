@@ -73,9 +73,10 @@ def test_a_block_under_async_tp(world):
 
 
 @core
+@pytest.mark.parametrize("lengths", [(101, 20001), (20001, 101)], ids=["few", "many"])
 @pytest.mark.parametrize("is_ours", [False, True])
 @on_the_stand_in
-def test_a_norm_with_few_rows_and_with_many(world, is_ours):
+def test_a_norm_with_few_rows_and_with_many(world, is_ours, lengths):
     """Stock torch compiles again, in a graph that holds none of our ops."""
 
     def function(x, weight):
@@ -84,7 +85,7 @@ def test_a_norm_with_few_rows_and_with_many(world, is_ours):
     join_fake_group(2)
     fused_gather.enable()
     compiled, before = torch.compile(function, fullgraph=True), graphs_so_far()
-    for rows in (101, 20001):
+    for rows in lengths:
         x, weight = (torch.empty(n, device="cuda").requires_grad_() for n in [(rows, 1024), 1024])
         torch._dynamo.maybe_mark_dynamic(x, 0)
         result = compiled(x, weight)

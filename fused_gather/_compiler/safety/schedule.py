@@ -10,6 +10,7 @@ from fused_gather._compiler.safety import ledger, passes
 from fused_gather._ops import ops
 from fused_gather._torch import names
 
+_FEWEST_ROWS_TO_FUSE = 4096  # as in torch
 _NO_CUDA_GRAPHS = (
     "fused_gather runs this graph without CUDA graphs: NCCL needs all ranks to record alike, but "
     "their sizes can change at different calls. To have them, compile with dynamic=False, and "
@@ -30,18 +31,23 @@ def keep_ranks_in_step(original: Callable[..., Any], nodes: list[Any], *args: An
                 second.add_fake_dep(names.inductor("dependencies:WeakDep")(name, result, True))
         ledger.enter_calls(graph, sending)
         if graph.sizevars.shape_env.var_to_range:
-            _fuse_without_guards(graph.scheduler)
+            _fuse_without_guards(graph, nodes)
         if sending and names.inductor_config.triton.cudagraphs and _may_differ_by_rank(graph):
             graph.disable_cudagraphs_reason = _NO_CUDA_GRAPHS
             warnings.warn(_NO_CUDA_GRAPHS, stacklevel=1)
     return original(nodes, *args)
 
 
-def _fuse_without_guards(scheduler: Any) -> None:
+def _fuse_without_guards(graph: Any, nodes: list[Any]) -> None:
     """Torch fuses a norm's two reductions only above some number of rows, and guards on that, so
-    ranks would compile again at different calls. Its setting for that would reach every graph."""
-    setting = names.inductor_config.patch({"triton.mix_order_reduction_non_strict_mode": True})
-    scheduler.fuse_nodes = setting(scheduler.fuse_nodes)
+    ranks would compile again at different calls. Either is right, so the first call decides.
+    Torch's settings for that would reach every graph."""
+    rows = [node.group[1][0] for node in nodes if node.is_reduction()]
+    hints = [graph.sizevars.optimization_hint(each) for each in rows if each.free_symbols]
+    has_few = max(hints, default=_FEWEST_ROWS_TO_FUSE) < _FEWEST_ROWS_TO_FUSE
+    setting = {"triton.mix_order_reduction": False} if has_few else {}
+    setting["triton.mix_order_reduction_non_strict_mode"] = True
+    graph.scheduler.fuse_nodes = names.inductor_config.patch(setting)(graph.scheduler.fuse_nodes)
 
 
 def _is_pipeline(node: Any) -> bool:
