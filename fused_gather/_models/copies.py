@@ -64,4 +64,4 @@ def _check_graph(source: fx.Node, copy: fx.Node, _: fx.GraphModule) -> None:
         is_in_place = is_write(name) or node.kwargs.get("inplace")
         target = node.args[0] if is_in_place and node.args else node.kwargs.get("out")
         if _memory_of(target) in pair and alive - {_memory_of(target)}:
-            _refuse(name, target.meta["example_value"])  # type: ignore[union-attr]
+            _refuse(name, target.meta["example_value"])

@@ -42,7 +42,7 @@ def _fuse_without_guards(graph: Any, nodes: list[Any]) -> None:
     """Torch fuses a norm's two reductions only above some number of rows, and guards on that, so
     ranks would compile again at different calls. Either is right, so the first call decides.
     Torch's settings for that would reach every graph."""
-    rows = [node.group[1][0] for node in nodes if node.is_reduction()]
+    rows = [node.group[1][0] for node in nodes if node.is_gpu() and node.is_reduction()]
     hints = [graph.sizevars.optimization_hint(each) for each in rows if each.free_symbols]
     has_few = max(hints, default=_FEWEST_ROWS_TO_FUSE) < _FEWEST_ROWS_TO_FUSE
     setting = {"triton.mix_order_reduction": False} if has_few else {}
