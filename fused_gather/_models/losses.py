@@ -28,7 +28,8 @@ def cross_entropy(
 ) -> Any:
     if input.dim() != 2 or shards.dim_of(input) is None or target.shape != input.shape[:1]:
         return NotImplemented
-    if not (weight is None and size_average is None and reduce is None):
+    has_options = weight is not None or size_average is not None or reduce is not None
+    if has_options or reduction not in ("none", "sum", "mean"):
         return NotImplemented
     target, logits = shards.whole(target), shards.local(input)
     counts = target != ignore_index
@@ -42,7 +43,8 @@ def cross_entropy(
         losses = gather_unpad(losses, 0, input.size(0), mesh, grad="slice")
     else:
         losses = _over_classes(mesh, logits, input.size(1), target, label_smoothing) * counts
-    total = {"none": losses, "sum": losses.sum(), "mean": losses.sum() / counts.sum()}[reduction]
+    total = losses if reduction == "none" else losses.sum()
+    total = total / counts.sum() if reduction == "mean" else total
     return total if torch.is_autocast_enabled(logits.device.type) else total.to(logits.dtype)
 
 

@@ -24,7 +24,10 @@ from tests import stand_in
 from tests.stand_in import library
 
 # CPU ranks fork from a server that has imported all this once. CUDA does not survive a fork.
-PRELOADED = ["fused_gather", "pytest", "torch._inductor.compile_fx"]
+PRELOADED = [
+    *("fused_gather", "pytest", "torch._inductor.compile_fx", "tests.support.triton_key"),
+    "transformers.models.llama.modeling_llama",
+]
 multiprocessing.set_forkserver_preload(PRELOADED)
 TIMEOUT_SECONDS = 600
 
@@ -78,6 +81,11 @@ def _serve(pipe, rank, num_ranks, device, folder):
             torch.compiler.reset()
             if is_alone and dist.is_initialized():
                 dist.destroy_process_group()
+
+
+# Python maps and unmaps a piece of its stack whenever a call crosses into a new one, which takes
+# a sixth of the time of tracing. A huge frame gets a piece with room for all calls below it.
+_serve.__code__ = _serve.__code__.replace(co_stacksize=2**17)
 
 
 class Ranks:

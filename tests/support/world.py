@@ -89,7 +89,8 @@ on_the_stand_in = on_ranks(1, paths=("stand-in",))
 def random_tensor(shape, dtype=torch.float32, seed=0):
     generator = torch.Generator().manual_seed(seed)
     if dtype.is_floating_point or dtype.is_complex:
-        wide = torch.complex128 if dtype.is_complex else torch.float64
+        wide = dtype if dtype.itemsize >= 4 else torch.float32
+        wide = torch.complex64 if dtype == torch.complex32 else wide
         return torch.randn(shape, dtype=wide, generator=generator).to(dtype)
     high = 2 if dtype == torch.bool else min(torch.iinfo(dtype).max, 2**62)
     return torch.randint(high, shape, generator=generator).to(dtype)
