@@ -27,6 +27,20 @@ from tests.support.ranks import Ranks, Skipped  # noqa: E402
 _running = {}
 
 
+def pytest_addoption(parser):
+    parser.addoption("--part", default="0/1", help="K/N: of every N tests, run only number K")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """After `-m` and `-k`. Tests marked `core` are in every part."""
+    part, num_parts = map(int, config.getoption("part").split("/"))
+    others = [each for each in items if not each.get_closest_marker("core")]
+    left_out = {each for index, each in enumerate(others) if index % num_parts != part}
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [each for each in items if each not in left_out]
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
     parameters = inspect.signature(pyfuncitem.obj).parameters

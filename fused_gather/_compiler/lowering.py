@@ -126,7 +126,7 @@ def _run_torchs(call: Call, tensor: Tensor) -> Tensor:
         kind, shape = "gather", shape_with(call.input_shape, call.dim, call.size)
     else:
         kind, shape = f"reduce-scatter ({call.op})", list(call.input_shape)
-    meta = {ledger.CALL: (kind, shape, call.dim, call.group_name)}
+    meta = {ledger.CALL: (kind, shape, call.dim, tensor.dtype, tensor.is_cpu, call.group_name)}
     return _start_and_wait(call, tensor, *call.row.stands_for(call), meta)
 
 

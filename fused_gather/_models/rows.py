@@ -29,14 +29,14 @@ class _Move:
         self.skipped = self._count(rank, 0, start)
 
     def _count(self, rank: int, start: int, end: int) -> int:
-        """How many of those rows that rank holds."""
+        """How many of those rows that rank holds. Dynamo traces `min` and `max` with no guard."""
         count: Any = 0
         offset = 0
         for size in self.sizes:
             rows, first = shard_extent(size, self.num_ranks, rank)
-            low = torch.sym_max(start, offset + first)
-            high = torch.sym_min(end, offset + first + rows)
-            count, offset = count + torch.sym_max(high - low, 0), offset + size
+            low = max(start, offset + first)
+            high = min(end, offset + first + rows)
+            count, offset = count + max(high - low, 0), offset + size
         return count
 
     def arrival(self, device: torch.device) -> Tensor:

@@ -90,7 +90,8 @@ def test_only_the_collectives_own_buffers_are_full_width(world):
     assert len(seen) == 1  # the user's own pass
     shapes = re.findall(r"_unpack\.default\(.*?\[(4, 101, \d+)\]", code)
     assert [math.prod(map(int, shape.split(","))) for shape in shapes] == [4 * 101 * 8]
-    assert f"(4, 101, {WIDTH})" not in code
+    # The ledger is told the whole's shape, which no buffer has.
+    assert f"(4, 101, {WIDTH})" not in re.sub(r".*_enter_call.*", "", code)
 
 
 @pytest.mark.core

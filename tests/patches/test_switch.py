@@ -156,8 +156,9 @@ def test_an_unknown_torch_is_left_untouched(monkeypatch, change):
 def test_a_patch_that_cannot_apply_costs_only_its_feature(world):
     def run():
         torch.compiler.reset()
-        compiled = torch.compile(fused_gather.take_shard, backend="aot_eager", fullgraph=True)
-        assert_close(compiled(world.data(7), 0), world.shard(world.data(7), 0))
+        compiled = torch.compile(fused_gather.all_to_all_unpad, backend="aot_eager", fullgraph=True)
+        whole = world.data(7, 3)
+        assert_close(compiled(world.shard(whole, 0), 0, 7, 1), world.shard(whole, 1))
 
     def moved(target):
         fused_gather.disable()

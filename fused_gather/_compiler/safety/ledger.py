@@ -10,7 +10,7 @@ from typing import Any
 from fused_gather._ops import ops
 from fused_gather._torch import names
 
-# In the meta of torch's collective: what it does, the whole's shape, the split dim and the group.
+# In the meta of torch's collective: _enter_call's arguments.
 CALL = "fused_gather_call"
 
 
@@ -18,24 +18,20 @@ def enter_calls(graph: Any, sending: list[Any]) -> None:
     if graph.cpp_wrapper or graph.fx_wrapper:
         return
     for kernel in [each.node for each in sending]:
-        if call := getattr(getattr(kernel, "fx_node", None), "meta", {}).get(CALL):
-            kernel.codegen = functools.partial(_write, kernel.codegen, kernel, *call)
+        # A pipeline inherits the meta of only some of the nodes that it replaces.
+        is_torchs = str(getattr(kernel, "op_overload", "")).startswith("_c10d_functional.")
+        if is_torchs and (call := kernel.fx_node.meta.get(CALL)):
+            kernel.codegen = functools.partial(_write, graph, kernel.codegen, call)
 
 
-def _write(
-    write_kernel: Any, kernel: Any, kind: str, shape: Any, dim: int, group_name: str, code: Any
-) -> None:
-    graph = names.inductor("virtualized:V").graph
-    sizes = list(map(graph.sizevars.simplify, _expressions(shape)))
+def _write(graph: Any, write_kernel: Any, call: tuple[Any, ...], code: Any) -> None:
+    kind, shape, *constants = call
+    sizes = names.inductor("utils:convert_shape_to_inductor")(shape)
+    sizes = list(map(graph.sizevars.simplify, sizes))
     if set().union(*(each.free_symbols for each in sizes)) <= _symbols_in(code, graph):
-        whole = f"{code.codegen_shape_tuple(sizes)}, {dim}, {kernel.get_dtype()}"
-        where = f"{kernel.get_device().type == 'cpu'}, {group_name!r}"
-        code.writeline(f"torch.ops.{ops._enter_call.default}({kind!r}, {whole}, {where})")
+        arguments = repr(kind), code.codegen_shape_tuple(sizes), *map(repr, constants)
+        code.writeline(f"torch.ops.{ops._enter_call.default}({', '.join(arguments)})")
     write_kernel(code)
-
-
-def _expressions(shape: Any) -> list[Any]:
-    return names.inductor("utils:convert_shape_to_inductor")(shape)
 
 
 def _symbols_in(code: Any, graph: Any) -> set[Any]:
