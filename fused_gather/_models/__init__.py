@@ -152,6 +152,7 @@ def _install(
     entries: list[nn.Module],
     roles: dict[nn.Module, modules.Role],
 ) -> None:
+    transformers.use_torchs_layers(model)
     agreement.share_random_state(shared.mesh)
     first_call = agreement.FirstCall()
     for module in filter(_has_forward, dict.fromkeys(entries)):

@@ -31,6 +31,14 @@ def check_attention(model: nn.Module) -> None:
             )
 
 
+def use_torchs_layers(model: nn.Module) -> None:
+    """`from_pretrained` asks for the Hub's kernels, which cannot take a split tensor. Each
+    `train()` and `eval()` would also set those layers' `forward` anew."""
+    for each in _models_in(model):
+        if getattr(each, "use_kernels", False):
+            each.use_kernels = False
+
+
 def is_split(model: nn.Module) -> bool:
     """By transformers, as it loaded the model."""
     return any((getattr(each, "_tp_size", None) or 1) > 1 for each in _models_in(model))

@@ -243,6 +243,23 @@ def test_a_model_whose_graph_breaks(world, call):
 
 
 @each_call
+@on_ranks(2, paths=("staged",))
+def test_a_loaded_model_keeps_its_split_after_train(world, call, tmp_path):
+    """Transformers' kernels from the Hub would replace some layers' `forward` then."""
+    saved = tiny("mixtral", num_hidden_layers=1, sliding_window=None)
+    saved.save_pretrained(tmp_path)
+    torch.distributed.barrier()
+    loaded = type(saved).from_pretrained(tmp_path)
+    assert loaded.use_kernels
+    model, unsharded = both(world, call, loaded)
+    forwards = [vars(each).get("forward") for each in model.modules()]
+    assert not model.eval().train().use_kernels and unsharded.use_kernels
+    assert forwards == [vars(each).get("forward") for each in model.modules()]
+    model.load_state_dict(saved.state_dict())
+    check_step(model, unsharded.train(), text(2, 13))
+
+
+@each_call
 @on_ranks(2, paths=PATHS)
 def test_dropout_leaves_the_ranks_equal(world, call):
     """Even if each has a seed, and so weights, of its own."""
