@@ -25,13 +25,14 @@ _writes: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 class _Copy:
     def __init__(self, base: DTensor, value: DTensor) -> None:
         # Without autograd's history, which may come to hold the view.
-        self.base = DTensor(base._local_tensor, base._spec, requires_grad=False)
-        self.value, self.storage = value, _storage_of(base._local_tensor)
-        self.parent = _copies.get(id(base._local_tensor))
+        local = base._local_tensor
+        self.base = DTensor(local, base._spec, requires_grad=local.requires_grad)
+        self.value, self.storage = value, _storage_of(local)
+        self.parent = _copies.get(id(local))
         self.writes = _writes.setdefault(self.storage, 0)
         # Views share their base's version, which also counts the writes of compiled graphs.
         self.version = _version_of(base)
-        self.local_version = _version_of(base._local_tensor)
+        self.local_version = _version_of(local)
 
     def is_stale(self, version: int) -> bool:
         is_written = self.writes != _writes[self.storage] or version > self.version

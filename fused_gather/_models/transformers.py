@@ -36,7 +36,8 @@ def use_torchs_layers(model: nn.Module) -> None:
     `train()` and `eval()` would also set those layers' `forward` anew."""
     for each in _models_in(model):
         if getattr(each, "use_kernels", False):
-            each.use_kernels = False
+            # The public setter takes the kernels out again, and refuses the meta device.
+            setattr(each, "_use_kernels" if each.device.type == "meta" else "use_kernels", False)
 
 
 def is_split(model: nn.Module) -> bool:

@@ -257,6 +257,7 @@ def test_a_loaded_model_keeps_its_split_after_train(world, call, tmp_path):
     assert forwards == [vars(each).get("forward") for each in model.modules()]
     model.load_state_dict(saved.state_dict())
     check_step(model, unsharded.train(), text(2, 13))
+    assert not call(type(saved).from_pretrained(tmp_path).to("meta"), world.mesh).use_kernels
 
 
 @each_call
