@@ -16,7 +16,9 @@ FAIL_IN_TORCH = {
 # The same, only when compiled with symbolic shapes.
 FAIL_TO_COMPILE = {
     "native_group_norm",  # with gradients of its statistics
-    "nn.functional.interpolate.linear",  # with a fractional scale_factor
+    "masked.normalize",  # of some samples
+    # With a fractional scale_factor:
+    *("nn.functional.interpolate.linear", "nn.functional.interpolate.inter-area"),
     "nn.functional.multi_margin_loss",  # on 2.11, of one sample
 }
 
