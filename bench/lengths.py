@@ -8,13 +8,15 @@ has a process of its own, and they take turns at each length.
 import argparse
 import collections
 import contextlib
+import functools
+import itertools
 import multiprocessing
 import random
 import statistics
 import sys
 import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Mapping
+from concurrent.futures import Executor, ProcessPoolExecutor
 from typing import Any
 
 import torch
@@ -31,6 +33,7 @@ RANKS = 8
 # The multiple that each pads its length to. The first is the baseline.
 VARIANTS = {"padded to 8": 8, "padded to 128": 128, "ours": 1}
 FIRST_LENGTHS = 2049, 2200
+TURNS = 10
 LLAMA_3_8B: dict[str, Any] = {
     "hidden_size": 4096,
     "intermediate_size": 14336,
@@ -104,14 +107,25 @@ def _start(variant: str, args: argparse.Namespace) -> None:
         _worker["step"](length)
 
 
-def _measure(length: int) -> dict[str, float]:
-    def step() -> None:
-        _worker["step"](length)
-
-    found: list[collections.Counter[str]] = []
+def _first_step(length: int) -> dict[str, float]:
+    step, found = functools.partial(_worker["step"], length), []
     _, first = _milliseconds(lambda: found.append(counts_of(step)))
-    host, whole = map(min, zip(*(_milliseconds(step) for _ in range(7)), strict=True))
-    return {**found[0], "first ms": first, "host ms": host, "step ms": whole}
+    return {"length": length, **found[0], "first ms": first}
+
+
+def _later_steps(length: int) -> list[tuple[float, float]]:
+    return [_milliseconds(functools.partial(_worker["step"], length)) for _ in range(3)]
+
+
+def measure_length(workers: Mapping[str, Executor], length: int) -> dict[str, dict[str, float]]:
+    """A time is the fastest of all turns, which are short because a host's speed wanders."""
+    found = {name: each.submit(_first_step, length).result() for name, each in workers.items()}
+    times = collections.defaultdict(list)
+    for _, name in itertools.product(range(TURNS), workers):
+        times[name] += workers[name].submit(_later_steps, length).result()
+    for name, each in found.items():
+        each["host ms"], each["step ms"] = map(min, zip(*times[name], strict=True))
+    return found
 
 
 def summarize(runs: dict[str, list[dict[str, float]]]) -> list[dict[str, Any]]:
@@ -152,9 +166,9 @@ def main() -> None:
         for started in [worker.submit(_start, name, args) for name, worker in workers.items()]:
             started.result()
         for length in fresh_lengths(args.lengths):
-            for name, worker in workers.items():
-                runs[name].append({"length": length} | worker.submit(_measure, length).result())
-                progress(f"{name}: {runs[name][-1]}")
+            for name, found in measure_length(workers, length).items():
+                runs[name].append(found)
+                progress(f"{name}: {found}")
     name = "lengths_async_tp" if args.async_tp else "lengths"
     setup = f"{hardware('cuda')}, batch {args.batch}, rank {args.rank}, {args.lengths} lengths"
     save_json(args.out / f"{name}.json", setup, [{"variant": v, "runs": runs[v]} for v in runs])

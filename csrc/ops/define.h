@@ -15,6 +15,7 @@ namespace fused_gather {
 
 // AOTInductor holds the GIL, and passes an empty list as None, which no other argument of ours can
 // be. The schemas cannot allow None instead, because Inductor's C++ wrapper has no optional lists.
+// That wrapper passes sizes as a list of SymInts, which a kernel of plain ints does not take.
 class ForAotInductor final : public c10::OperatorKernel {
  public:
   explicit ForAotInductor(c10::KernelFunction kernel) : kernel_(std::move(kernel)) {}
@@ -23,6 +24,9 @@ class ForAotInductor final : public c10::OperatorKernel {
     for (auto it = stack->end() - op.schema().arguments().size(); it != stack->end(); ++it) {
       if (it->isNone()) {
         *it = c10::List<int64_t>();
+      } else if (it->isList() && !it->isIntList()) {
+        const std::vector<c10::SymInt> sizes = it->toSymIntVector();
+        *it = C10_AS_INTARRAYREF_SLOW(sizes).vec();
       }
     }
     without_gil([&] { kernel_.callBoxed(op, keys, stack); });
@@ -31,6 +35,13 @@ class ForAotInductor final : public c10::OperatorKernel {
  private:
   c10::KernelFunction kernel_;
 };
+
+template <typename Kernel>
+torch::CppFunction boxed(c10::DispatchKey key, Kernel kernel) {
+  auto unboxed = c10::KernelFunction::makeFromUnboxedRuntimeFunction(kernel);
+  return torch::dispatch(
+      key, torch::CppFunction::makeFromBoxedFunctor(std::make_unique<ForAotInductor>(unboxed)));
+}
 
 template <typename Kernel>
 void define(
@@ -46,10 +57,7 @@ void define(
   // The last is for sparse tensors and other devices, so that they get our error.
   using Key = c10::DispatchKey;
   for (const Key key : {Key::CPU, Key::CUDA, Key::CompositeExplicitAutograd}) {
-    auto boxed = torch::CppFunction::makeFromBoxedFunctor(
-        std::make_unique<ForAotInductor>(
-            c10::KernelFunction::makeFromUnboxedRuntimeFunction(kernel)));
-    library.impl(name.c_str(), torch::dispatch(key, std::move(boxed)));
+    library.impl(name.c_str(), boxed(key, kernel));
   }
   library.impl(
       name.c_str(),

@@ -64,28 +64,43 @@ at::Tensor pad_shard(
 }
 
 // pad_shard's checks alone, for a compiled kernel that writes the slot itself.
+void check_shard(
+    const Group& group, at::IntArrayRef shape, int64_t dim, int64_t size, at::DeviceType device) {
+  const at::Tensor like = at::empty({}).expand(shape);
+  AllGather{like, dim, size}.plan(group.member);
+  check_gather(group, device);
+}
+
 at::Tensor check_shard_shape(
     at::IntArrayRef shape,
     int64_t dim,
     int64_t size,
     at::Device device,
     std::string_view group_name) {
-  const Group group(group_name);
-  const at::Tensor like = at::empty({}).expand(shape);
-  AllGather{like, dim, size}.plan(group.member);
-  check_gather(group, device.type());
+  check_shard(Group(group_name), shape, dim, size, device.type());
   return at::empty({0}, device); // Inductor schedules an op by its result's device
 }
 
+// `shard_rows` is empty, or holds those of a gather's shard that nothing has checked yet.
 void enter_call(
     std::string_view kind,
     at::IntArrayRef shape,
     int64_t dim,
     at::ScalarType dtype,
     bool is_on_cpu,
-    std::string_view group_name) {
-  const GraphCall call{kind, shape, static_cast<size_t>(wrap_dim(shape, dim)), dtype};
-  staged::enter_call(Group(group_name), is_on_cpu ? at::kCPU : at::kCUDA, call);
+    std::string_view group_name,
+    bool is_prelude,
+    at::IntArrayRef shard_rows) {
+  const Group group(group_name);
+  const at::DeviceType device = is_on_cpu ? at::kCPU : at::kCUDA;
+  dim = wrap_dim(shape, dim);
+  for (const int64_t rows : shard_rows) {
+    at::DimVector shard(shape);
+    shard[dim] = rows;
+    check_shard(group, shard, dim, shape[dim], device);
+  }
+  compare_settings(group, device);
+  staged::enter_call(group, device, {kind, shape, static_cast<size_t>(dim), dtype, is_prelude});
 }
 
 at::Tensor pack(const at::Tensor& tensor, int64_t dim, int64_t num_ranks, int64_t slot_numel) {
@@ -135,10 +150,10 @@ TORCH_LIBRARY_FRAGMENT(fused_gather, m) {
       pad_shard);
   m.def(
       "_check_shard(SymInt[] shape, int dim, SymInt size, Device device, str group_name) -> Tensor",
-      torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, check_shard_shape));
+      boxed(c10::DispatchKey::CompositeExplicitAutograd, check_shard_shape));
   m.def(
-      "_enter_call(str kind, int[] shape, int dim, ScalarType dtype, bool is_on_cpu, "
-      "str group_name) -> ()",
+      "_enter_call(str kind, SymInt[] shape, int dim, ScalarType dtype, bool is_on_cpu, "
+      "str group_name, bool is_prelude, SymInt[] shard_rows) -> ()",
       torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, enter_call));
   define(m, "_pack", "Tensor tensor, int dim, int num_ranks, SymInt slot_numel", pack);
   define(

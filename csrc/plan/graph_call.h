@@ -1,4 +1,4 @@
-// A gather or a reduce-scatter that a compiled graph runs as torch's own collective.
+// A gather or a reduce-scatter that runs as torch's own collective or pipeline.
 #pragma once
 
 #include <c10/util/accumulate.h>
@@ -13,6 +13,8 @@ struct GraphCall {
   at::IntArrayRef shape;
   size_t dim;
   at::ScalarType dtype;
+  // Whether the same call may be noted again, in another form.
+  bool is_prelude;
 
   static constexpr std::string_view kRemedy =
       "All ranks must pass the same dtype, dim, full size and other dims. If DTensor.from_local "
@@ -28,7 +30,7 @@ struct GraphCall {
 
   std::string describe() const {
     return c10::str(
-        "compiled ", kind, " along dim ", dim, " of a whole of ", shape, " in ",
+        kind, " along dim ", dim, " of a whole of ", shape, " in ",
         c10::getDtypeNames(dtype).first);
   }
 };

@@ -123,11 +123,12 @@ _AROUND_TORCHS = {ops._all_gather.started: _gather, ops._reduce_scatter.started:
 def _run_torchs(call: Call, tensor: Tensor) -> Tensor:
     assert call.row.stands_for is not None
     if call.row.started is ops._all_gather.started:
-        kind, shape = "gather", shape_with(call.input_shape, call.dim, call.size)
+        kind, shape = "compiled gather", shape_with(call.input_shape, call.dim, call.size)
     else:
-        kind, shape = f"reduce-scatter ({call.op})", list(call.input_shape)
-    meta = {ledger.CALL: (kind, shape, call.dim, tensor.dtype, tensor.is_cpu, call.group_name)}
-    return _start_and_wait(call, tensor, *call.row.stands_for(call), meta)
+        kind, shape = f"compiled reduce-scatter ({call.op})", list(call.input_shape)
+    entry = kind, shape, call.dim, tensor.dtype, tensor.is_cpu, call.group_name
+    tensor = ledger.enter_in_graph(tensor, entry)
+    return _start_and_wait(call, tensor, *call.row.stands_for(call), {ledger.CALL: entry})
 
 
 def _start_and_wait(

@@ -12,12 +12,14 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from fused_gather._dtensor import specs
+from fused_gather._dtensor import lent, returned_views, specs
 from fused_gather._dtensor.call import Call
-from fused_gather._torch import names
+from fused_gather._torch import first_use, names
 
 # The copy that a local tensor is a view of, by that tensor's id.
 _copies: dict[int, "_Copy"] = {}
+# The id of the view that each such tensor was made for.
+_owners: dict[int, int] = {}
 # How often each storage that has been copied was written to.
 _writes: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
@@ -33,6 +35,10 @@ class _Copy:
         # Views share their base's version, which also counts the writes of compiled graphs.
         self.version = _version_of(base)
         self.local_version = _version_of(local)
+
+    @property
+    def root(self) -> "_Copy":
+        return self if self.parent is None else self.parent.root
 
     def is_stale(self, version: int) -> bool:
         is_written = self.writes != _writes[self.storage] or version > self.version
@@ -78,6 +84,11 @@ def _storage_of(local: Any) -> Any:
     return (local.elem if is_pending else local).untyped_storage()
 
 
+def _has_storage(local: Tensor) -> bool:
+    kinds = names.FakeTensor, names.FunctionalTensor, names.AsyncCollectiveTensor
+    return type(local) in (Tensor, *kinds) and local.layout == torch.strided
+
+
 def _version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
@@ -90,8 +101,13 @@ def _count_write(local: Tensor) -> None:
 def _register(results: Any, copy: _Copy) -> None:
     for each in specs.dtensors_in(results):
         local = each._local_tensor
-        weakref.finalize(local, _copies.pop, id(local), None).atexit = False
-        _copies[id(local)] = copy
+        weakref.finalize(local, _forget, id(local)).atexit = False
+        _copies[id(local)], _owners[id(local)] = copy, id(each)
+
+
+def _forget(key: int) -> None:
+    _copies.pop(key, None)
+    _owners.pop(key, None)
 
 
 def _unlinked(tensor: DTensor) -> DTensor:
@@ -105,14 +121,28 @@ def _unlinked(tensor: DTensor) -> DTensor:
 def link(call: Call, value: DTensor, results: Any) -> Any:
     """Makes the views of `value`, which equals the call's tensor, act as views of that tensor."""
     if _storage_of(value._local_tensor) is not _storage_of(call.args[0]._local_tensor):
+        first_use.of("gathered_view")
         _register(results, _Copy(call.args[0], value))
+        returned_views.watch(_lineage)
     return names.correct_aliasing(call.op, call.args, call.kwargs, results)
+
+
+def _lineage(tensor: DTensor) -> tuple[Any, Any]:
+    """The storage of the tensor that this is a view of, and the copy that lies between, if any."""
+    copy = _copy_of(tensor)
+    return copy.root.storage if copy else _storage_of(names.stored_local_tensor(tensor)), copy
 
 
 def refresh(tensor: DTensor, local: Tensor) -> None:
     """Runs whenever a DTensor's local tensor is read."""
-    if _copies and (copy := _copies.get(id(local))) and _can_compute_with(local):
-        copy.refresh(_version_of(tensor))
+    if _copies and (copy := _copies.get(id(local))):
+        if _can_compute_with(local):
+            copy.refresh(_version_of(tensor))
+            # Any other reader comes from redistribute(), whose result is a value of its own.
+            is_view = _owners[id(local)] == id(tensor)
+            (lent.begin if is_view else lent.end)(copy.root.storage, local)
+    elif lent.exist() and _has_storage(local):
+        lent.check(_storage_of(local), tensor)
 
 
 def _can_compute_with(local: Tensor) -> bool:
@@ -147,8 +177,7 @@ def view_again(call: Call) -> Any:
     if not views or (further := _copy_of(views[0])) is None:
         _register(results, copy)
     else:  # this view was gathered too
-        while further.parent is not None:
-            further = further.parent
+        further = further.root
         further.parent, further.version = copy, copy.version
     return names.correct_aliasing(call.op, call.args, call.kwargs, results)
 

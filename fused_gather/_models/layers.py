@@ -17,7 +17,6 @@ from fused_gather._collectives.all_reduce import all_reduce
 from fused_gather._collectives.gather import gather_ragged
 from fused_gather._collectives.reduce_scatter import reduce_scatter_unpad
 from fused_gather._models import shards
-from fused_gather._torch import names
 
 
 def linear(mesh: DeviceMesh, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
@@ -100,16 +99,36 @@ def embedding(
     ids, table, size = shards.whole(input), shards.local(weight), weight.size(0)
     if shards.dim_of(weight) == 1:
         return shards.join(F.embedding(ids, table, padding_idx), -1, weight.size(1), mesh)
-    names.assert_async(((ids >= 0) & (ids < size)).all(), "an id lies outside the embedding")
     rows, start = shards.extent(size, mesh)
     is_here = padding_idx is not None and start <= padding_idx % size < start + rows
-    own = (ids - start).clamp(0, rows - 1)
-    found = F.embedding(own, table, padding_idx % size - start if is_here else None)  # type: ignore[operator]
-    result = _sum_up(mesh, found.masked_fill((own != ids - start).unsqueeze(-1), 0))
+    skipped = padding_idx % size - start if is_here else -1  # type: ignore[operator]
+    result = _sum_up(mesh, _OwnRows.apply(ids, table, start, size, skipped))
     if isinstance(result, DTensor) and not torch.compiler.is_compiling():
         # As in any op's result. Otherwise a compiled first block would take a graph of its own.
         result._local_tensor = result._local_tensor.detach()
     return result
+
+
+class _OwnRows(torch.autograd.Function):
+    """Looks ids up in the part of a table from row `start` on. Those of other parts give zeros."""
+
+    @staticmethod
+    def forward(ctx: Any, ids: Tensor, part: Tensor, start: int, size: int, skipped: int) -> Tensor:
+        ctx.save_for_backward(ids)
+        ctx.place = start, part.size(0), skipped
+        own = (ids - start).clamp(0, part.size(0) - 1)
+        # An id outside the whole table stays outside this part, and fails as it would unsharded.
+        found = F.embedding(torch.where((ids >= 0) & (ids < size), own, part.size(0)), part)
+        return found.masked_fill((own != ids - start).unsqueeze(-1), 0)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (ids,), (start, rows, skipped) = ctx.saved_tensors, ctx.place
+        grad = grad.masked_fill(((ids < start) | (ids >= start + rows)).unsqueeze(-1), 0)
+        # Spread over all rows: clamped, most tokens would add their zeros to the same two.
+        own = (ids - start) % rows
+        total = torch.ops.aten.embedding_dense_backward(grad, own, rows, skipped, False)
+        return None, total, None, None, None
 
 
 def matmul(mesh: DeviceMesh, input: Tensor, other: Tensor) -> Any:

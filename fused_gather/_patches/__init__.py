@@ -21,7 +21,8 @@ from fused_gather._torch import (
 __all__ = ["PATCHES"]
 
 _applied: set[Patch] = set()
-_FOR_ASYNC_OP = {patch for patch in PATCHES if patch.feature == "async_op"}
+# These are asked for in every such call.
+_OFTEN = {name: {x for x in PATCHES if x.feature == name} for name in ("async_op", "gathered_view")}
 _lock = threading.RLock()
 
 
@@ -35,7 +36,7 @@ def check(features: set[str]) -> None:
 
 def switch_to(features: set[str]) -> None:
     kept = features | ({"gather_batch"} if anchors.nodes else set())  # their backward is to come
-    kept |= {"async_op", "own_collective"} if features else set()
+    kept |= {"async_op", "gathered_view", "own_collective"} if features else set()
     for patch in reversed(PATCHES):
         if patch in _applied and patch.feature not in kept:
             _applied.remove(patch)
@@ -44,7 +45,7 @@ def switch_to(features: set[str]) -> None:
 
 
 def apply_for(feature: str) -> None:
-    if feature == "async_op" and _FOR_ASYNC_OP <= _applied:  # asked at each such call
+    if feature in _OFTEN and _OFTEN[feature] <= _applied:
         return
     features = {feature, "freezing"} if feature == "compile" and _may_fold() else {feature}
     with _lock:

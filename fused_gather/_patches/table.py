@@ -106,6 +106,8 @@ PATCHES = [
         "self, compiled_fn, aot_config, runtime_metadata",
         unused_outputs.give_them_gradients)),
 
+    Patch("gathered_view", "stale_view", OnRead(
+        f"{_TENSOR}:DTensor._local_tensor", copies.refresh)),
     Patch("gather_batch", "rank_without_rows", Wrap(
         "torch.autograd:_engine_run_backward", "t_outputs, args, kwargs", anchors.add_to_inputs)),
     Patch("async_op", "pickled_result", Entries(
@@ -137,7 +139,6 @@ PATCHES = [
     Patch("enable", "handled_ops", Wrap(
         "torch._library.simple_registry:GenericTorchDispatchRuleHolder.find",
         "self, torch_dispatch_class", rules.find_dispatch_rule)),
-    Patch("enable", "stale_view", OnRead(f"{_TENSOR}:DTensor._local_tensor", copies.refresh)),
     Patch("enable", "lone_reader", Override(
         f"{_TENSOR}:DTensor.item", scalars.METHODS, scalars.read_or_refuse)),
     Patch("enable", "growing_batch", Wrap(

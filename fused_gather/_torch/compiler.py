@@ -50,6 +50,11 @@ def is_packaging() -> bool:
     return bool(names.inductor("virtualized:V").aot_compilation)
 
 
+def is_for_inductor() -> bool:
+    """Whether Inductor has asked for the graph that is being traced below Dynamo."""
+    return isinstance(names.inductor("virtualized:V").fake_mode, torch._subclasses.FakeTensorMode)
+
+
 def never_compile(function: Any) -> None:
     """Between two graphs Dynamo compiles any frame that is not torch's. Unlike
     torch.compiler.disable, this still lets it trace through the function."""

@@ -87,6 +87,7 @@ ROUNDINGS = [find(f"torch.utils._sympy.functions:{way}ToInt") for way in ("Ceil"
 TrackedSize = find("torch.fx.experimental.proxy_tensor:_SympyExprTrackerValue")
 rebuild_size = find("torch.fx.experimental.proxy_tensor:_build_proxy_for_sym_expr")
 DimDynamic = find("torch.fx.experimental.symbolic_shapes:DimDynamic")
+is_key_excluded = find("torch._C:_dispatch_tls_is_dispatch_key_excluded")
 current_fx_node = find("torch._dynamo.utils:get_current_node")
 comptime = find("torch._dynamo.comptime:comptime")
 Tracer = find("torch._dynamo.symbolic_convert:InstructionTranslator")
@@ -165,6 +166,7 @@ OF_DTENSOR = (
     *(OutputSharding, redistribute_local_tensor, correct_aliasing, mesh_resources, wrap_or_wait),
     *(FakeTensor, FunctionalTensor, AsyncCollectiveTensor, are_we_tracing, are_transforms_active),
     *(current_autograd_node, next_sequence_number, current_fx_node, function_modes),
+    is_key_excluded,
     *(saved_tensors_hooks, push_saved_tensors_hooks, pop_saved_tensors_hooks),
 )
 

@@ -135,6 +135,17 @@ def test_a_loss_over_split_classes(world):
         assert_says(message, "outside the vocabulary")
 
 
+@on_ranks(2, paths=("staged",))
+def test_an_id_outside_the_embedding(world):
+    model = nn.Sequential(nn.Embedding(7, 4))
+    tensor_parallel(model, world.mesh, {"0": RowwiseParallel()})
+    compiled = torch.compile(model, fullgraph=True)
+    for each, kind in [(model, IndexError), (compiled, RuntimeError)]:
+        each(torch.tensor([[0, 6]]))
+        for wrong in (7, -1):
+            assert "index out of" in error_of(each, torch.tensor([[0, wrong]]), kind=kind)
+
+
 @on_ranks(2, paths=PATHS)
 def test_images(world):
     import transformers

@@ -23,9 +23,11 @@ PINNED_SCHEMAS = [
     "Tensor(a!) out, bool async_op, str group_name) -> Tensor(a!)",
     "_reduce_scatter_into(Tensor tensor, int dim, SymInt rows, SymInt[] sizes, str op, "
     "Tensor(a!) out, bool async_op, str group_name) -> Tensor(a!)",
-    # Only Inductor's Python code holds this.
-    "_enter_call(str kind, int[] shape, int dim, ScalarType dtype, bool is_on_cpu, "
-    "str group_name) -> ()",
+    # Only the code of torch.compile holds these.
+    "_enter_call(str kind, SymInt[] shape, int dim, ScalarType dtype, bool is_on_cpu, "
+    "str group_name, bool is_prelude, SymInt[] shard_rows) -> ()",
+    "_entered(Tensor tensor, str kind, SymInt[] shape, SymInt dim, bool is_on_cpu, "
+    "str group_name) -> Tensor",
     # Only Inductor's code holds this, and so an AOTInductor package for a GPU.
     "_matmul_after_gather(Tensor whole, Tensor weight) -> Tensor",
     # Only Dynamo's graphs hold this.

@@ -189,6 +189,8 @@ def test_inductors_options_for_collectives(world, name):
         mock.patch("torch.distributed.all_gather_object", gather_objects_without_the_gil),
         config_comms.patch(runtime_estimations_use_nccl_lib_estimations=name == "NCCL's estimates"),
     ):
-        results = torch.compile(function, fullgraph=True, options=OPTIONS[name])(a, b)
+        compiled = torch.compile(function, fullgraph=True, options=OPTIONS[name])
+        # Torch runs a graph's first call under a mode, and so through Python.
+        results = [compiled(a, b) for _ in range(2)]
     expected = world.shard(a, 0), world.shard(b, 0), a, b, b, world.shard(-a, 1)
-    assert_close(results, tuple(2 * each for each in expected))
+    assert_close(results, 2 * [tuple(2 * each for each in expected)])

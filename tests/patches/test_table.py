@@ -47,7 +47,8 @@ def run(world, patch, left_out=None):
     ):
         try:
             if scenario_of(patch) in vars(dtensor).values():
-                fused_gather.enable(**{patch.feature: True} if patch.feature != "enable" else {})
+                is_option = patch.feature in ("keep_sharded", "exchange_sizes")
+                fused_gather.enable(**{patch.feature: True} if is_option else {})
             scenario_of(patch)(world)
         finally:
             anchors.nodes.clear()
@@ -96,7 +97,7 @@ def test_how_many_there_are():
     assert sum(patch.feature in ("compile", "enable", "keep_sharded") for patch in wraps) <= 24
     assert sum(isinstance(patch.change, SwapCode) for patch in wraps) <= 2
     features = [patch.feature for patch in _patches.PATCHES if patch.before is None]
-    assert sum(each in ("compile", "enable", "keep_sharded") for each in features) <= 31
+    assert sum(each in ("compile", "enable", "keep_sharded") for each in features) <= 30
     assert len(features) <= 40
 
 

@@ -135,6 +135,56 @@ def test_a_gathered_view_after_a_write_to_its_bases_shard(world):
     assert whole(x.view(-1)).eq(3).all()
 
 
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.no_grad])
+@on_ranks(2, paths=ONE_PATH)
+def test_a_base_after_a_write_to_its_gathered_views_shard(world, mode):
+    def write(x):
+        x[1:6][1:].to_local().zero_()
+        return x + 1
+
+    fused_gather.enable()
+    x = world.distribute(torch.ones(7, 4), Shard(0))
+    with mode():
+        rows = x[2:5]
+        assert rows.to_local().sum() == x[:3].full_tensor().add_(1).sum() / 2
+        rows += 1
+        assert whole(x).sum() == 40
+        rows.to_local().zero_()
+        assert whole(rows).sum() == 0
+        assert_says(error_of(x.sum, kind=RuntimeError), "to_local()", "write to the view itself")
+        for each in (write, torch.compile(write, backend="aot_eager", fullgraph=True)):
+            assert_says(error_of(each, x, kind=RuntimeError), "write to the view itself")
+
+
+def a_tensor_and_its_view(x):
+    h = x * 2
+    row = h[x.size(0) - 2]
+    h += 1
+    return h, row
+
+
+def two_views(x):
+    h = (x * 2).t()
+    return h[:, 1:].add_(1), torch.split(h, 3, 1)[1].detach()
+
+
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
+@on_ranks(2, paths=("staged",))
+def test_views_that_a_graph_returns(world, mode):
+    fused_gather.enable()
+    for function in (a_tensor_and_its_view, two_views):
+        compiled = torch.compile(function, backend="aot_eager", dynamic=True, fullgraph=True)
+        for index in range(2):
+            with mode():
+                ours = compiled(world.distribute(world.data(7, 4), Shard(0)))
+                expected = function(world.data(7, 4))
+                ours[index].mul_(3), expected[index].mul_(3)
+                assert_close([whole(each) for each in ours], list(expected))
+    turned = torch.compile(lambda x: ((h := x[:, :1] * 2)[1:3], h.squeeze_(1)), backend="aot_eager")
+    message = error_of(turned, world.distribute(world.data(7, 4), Shard(0)), kind=RuntimeError)
+    assert_says(message, "squeeze_()", "use squeeze()")
+
+
 def into_a_slice(x, rows, mask, index):
     x[:, 3:6] = rows
     x[1:] = x[1:] * 2

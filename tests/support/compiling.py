@@ -5,6 +5,8 @@ import contextlib
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._guards import detect_fake_mode
+from torch._inductor.virtualized import V
 
 
 def no_recompiles():
@@ -36,11 +38,12 @@ class Recorder:
             return compiler
 
         self.dynamo.append(graph.graph)
-        return aot_autograd(
-            fw_compiler=keep_in(self.forward),
-            bw_compiler=keep_in(self.backward),
-            partition_fn=min_cut_rematerialization_partition,
-        )(graph, inputs)
+        with V.set_fake_mode(detect_fake_mode(inputs)):  # as Inductor does
+            return aot_autograd(
+                fw_compiler=keep_in(self.forward),
+                bw_compiler=keep_in(self.backward),
+                partition_fn=min_cut_rematerialization_partition,
+            )(graph, inputs)
 
 
 def calls(graph, text):

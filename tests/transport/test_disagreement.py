@@ -11,8 +11,15 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 import fused_gather
-from fused_gather import all_to_all_ragged, gather_unpad, reduce_scatter_unpad
+from fused_gather import (
+    all_to_all_ragged,
+    gather_matmul,
+    gather_unpad,
+    matmul_reduce_scatter,
+    reduce_scatter_unpad,
+)
 from tests.support.errors import assert_says, common_error
+from tests.support.pipelines import ASYNC_TP, running_on
 from tests.support.programs import ROOT
 from tests.support.world import assert_same_bytes, on_ranks
 
@@ -61,15 +68,23 @@ def test_a_later_call_is_found_within_256(world, before):
     dist.destroy_process_group(group)
 
 
+COMPILERS = [
+    pytest.param({}, id="inductor"),
+    pytest.param({"backend": "aot_eager"}, id="aot_eager"),
+    pytest.param({"options": {"cpp_wrapper": True}}, id="cpp_wrapper", marks=pytest.mark.slow),
+]
+
+
+@pytest.mark.parametrize("how", COMPILERS)
 @on_ranks(2, paths=STAGED)
-def test_ranks_that_disagree_in_a_graph(world):
+def test_ranks_that_disagree_in_a_graph(world, how):
     """Rank 0's graph is exactly stock torch's, and rank 1's slot is rounded up to the same size."""
     fused_gather.enable()
     group = dist.new_group()
     mesh = DeviceMesh.from_group(group, world.device)
-    guess = torch.compile(lambda x: DTensor.from_local(x, mesh, [Shard(0)]).full_tensor())
+    guess = torch.compile(lambda x: DTensor.from_local(x, mesh, [Shard(0)]).full_tensor(), **how)
     assert_says(common_error(guess, world.data(4 - world.rank)), "[8]", "[6]", "No data was")
-    scatter = torch.compile(lambda x: reduce_scatter_unpad(x, 0, group), dynamic=True)
+    scatter = torch.compile(lambda x: reduce_scatter_unpad(x, 0, group), dynamic=True, **how)
     scatter(world.data(7))
     assert_says(common_error(scatter, world.data(8 - world.rank)), "[8]", "[7]", "reduce-scatter")
     agree(world, group, 20)
@@ -78,10 +93,38 @@ def test_ranks_that_disagree_in_a_graph(world):
     dist.destroy_process_group(group)
 
 
+@pytest.mark.parametrize("fewest_rows", [1, 4, 512])
+@on_ranks(2, paths=STAGED)
+def test_ranks_that_disagree_around_a_matmul(world, fewest_rows):
+    """Shards of 4 and 3 rows get the same padding, and 8 and 6 lie on either side of a limit."""
+
+    def overlapped(size):
+        shard = world.shard(world.data(size, 4), 0)
+        return gather_matmul(shard, 0, size, [weight], group, overlap=True)
+
+    def scattered(size):
+        return matmul_reduce_scatter(world.data(size, 4), weight, 0, group, overlap=True)
+
+    def fused(size):
+        return compiled(world.shard(world.data(size, 4), 0), size)
+
+    def region(shard, size):
+        return gather_unpad(shard, 0, size, group) @ weight
+
+    weight, compiled = world.data(4, 8), torch.compile(region, dynamic=False, options=ASYNC_TP)
+    with running_on(world, fewest_rows):
+        for call, step in [(overlapped, 1), (overlapped, 2), (scattered, 1), (fused, 1)]:
+            group = dist.new_group()
+            for _ in range(14):
+                call(8)
+            assert_says(common_error(call, 8 - step * world.rank), "8", f"{8 - step}", "No data")
+            dist.destroy_process_group(group)
+
+
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 @on_ranks(2, paths=("staged",))
 def test_a_peer_whose_graph_holds_torchs_collective(world, backend):
-    """It notes that call in another form or not at all, which is no disagreement."""
+    """It notes that call in another form, which is no disagreement."""
     group = dist.new_group()
     agree(world, group, 20)
     compiled = torch.compile(gather_unpad, backend=backend, fullgraph=True)

@@ -52,7 +52,8 @@ void Ledger::add(const Claim& claim, std::shared_ptr<const Description> text, bo
   const uint64_t turn = 2 * backend_->getSequenceNumberForGroup() + is_in_graph;
   notes_.push_back({turn, claim, std::move(text)});
   std::string error;
-  if (++num_calls_ <= kFirstCalls) {
+  is_in_first_calls_ &= ++num_calls_ <= kFirstCalls + std::min(num_preludes_, kFirstPreludes);
+  if (is_in_first_calls_) {
     Batch batch = post();
     error = compare(batch, /*may_wait=*/true, /*has_sent=*/false);
   } else if (notes_.size() == kDelayCalls) {
@@ -168,7 +169,7 @@ std::string Ledger::find_misfit(const Batch& batch, bool has_sent) {
 
 std::string Ledger::close() noexcept {
   const std::lock_guard lock(mutex_);
-  if (!std::exchange(is_on_, false) || num_calls_ <= kFirstCalls || getpid() != process_) {
+  if (!std::exchange(is_on_, false) || is_in_first_calls_ || getpid() != process_) {
     return "";
   }
   try {

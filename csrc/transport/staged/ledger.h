@@ -18,6 +18,8 @@ class Ledger {
  public:
   // A group's first calls are compared one by one, before they send anything.
   static constexpr int64_t kFirstCalls = 16;
+  // A call that may take a pipeline has up to two notes before its own.
+  static constexpr int64_t kFirstPreludes = 2 * kFirstCalls;
   // A later batch is compared some calls after its end, when the other ranks are past it too.
   static constexpr size_t kBatchCalls = 192;
   static constexpr size_t kDelayCalls = 64;
@@ -36,6 +38,9 @@ class Ledger {
     auto& text = texts_[claim.digest + claim.balance];
     if (!text) {
       text = std::make_shared<const Description>(Description{call.describe(), T::kRemedy});
+    }
+    if constexpr (std::is_same_v<T, GraphCall>) {
+      num_preludes_ += call.is_prelude;
     }
     add(claim, text, std::is_same_v<T, GraphCall>);
   }
@@ -88,6 +93,8 @@ class Ledger {
   std::vector<Note> notes_;
   Batch last_;
   int64_t num_calls_ = 0;
+  int64_t num_preludes_ = 0;
+  bool is_in_first_calls_ = true;
   int64_t num_batches_ = 0;
   // A batch for which some rank did not come in time. No rank is waited for until it has.
   std::optional<int64_t> overdue_;

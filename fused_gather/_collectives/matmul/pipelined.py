@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from fused_gather import _groups
-from fused_gather._chunk import chunk_rows, shard_extent
+from fused_gather._chunk import chunk_rows, shape_with, shard_extent
 from fused_gather._collectives.matmul import local, plain
 from fused_gather._compiler import lowering
 from fused_gather._native import native
@@ -23,19 +23,19 @@ from fused_gather._torch import compiler, first_use, names, symmetric_memory
 FEWEST_ROWS_OF_A_RANK = 512
 
 
-def _pipelines(tensor: Tensor, size: int, row_bytes: int, dtype: torch.dtype, name: str) -> bool:
-    """`row_bytes` is the workspace that each row of a slot needs."""
-    (outer, _, inner, _), num_ranks = tensor.shape, _groups.size_of(name)
+def _pipelines(kind: str, shape: list[int], dtype: torch.dtype, like: Tensor, name: str) -> bool:
+    """`shape` and `dtype` are those of the whole that is gathered or summed."""
+    (outer, size, inner, width), num_ranks = shape, _groups.size_of(name)
+    if num_ranks == 1 or not _groups.is_plain_collective(like.device, dtype, name):
+        return False
+    # Before the limit, so that its one wait falls in the first call.
+    if not symmetric_memory.connects(name, like.device):
+        return False
+    # Ranks that disagree could fall on either side of the limit.
+    ops._enter_call.default(f"overlapped {kind}", shape, 1, dtype, like.is_cpu, name, True, [])
     slot_rows = outer * chunk_rows(size, num_ranks) * inner
-    return (
-        num_ranks > 1
-        and _groups.is_plain_collective(tensor.device, dtype, name)
-        # Before the limit, so that its one wait falls in the first call.
-        and symmetric_memory.connects(name, tensor.device)
-        and slot_rows >= FEWEST_ROWS_OF_A_RANK
-        and row_bytes > 0
-        and symmetric_memory.reserve(name, slot_rows * row_bytes)
-    )
+    room = slot_rows * width * dtype.itemsize * (1 if kind == "gather" else 2)
+    return slot_rows >= FEWEST_ROWS_OF_A_RANK and room > 0 and symmetric_memory.reserve(name, room)
 
 
 def _prepare_to_compile() -> None:
@@ -63,9 +63,9 @@ def _valid_rows(matrix: Tensor, like: Tensor, rows: int) -> Tensor:
 def gather_matmul(shard: Tensor, size: int, weights: list[Tensor], group_name: str) -> list[Tensor]:
     rank, num_ranks = _groups.place_in(group_name)
     is_valid = shard.size(1) == shard_extent(size, num_ranks, rank)[0]
-    row_bytes = shard.size(3) * shard.itemsize
+    shape = shape_with(shard.shape, 1, size)
     with torch.accelerator.device_index(shard.device.index):
-        if not (is_valid and _pipelines(shard, size, row_bytes, shard.dtype, group_name)):
+        if not (is_valid and _pipelines("gather", shape, shard.dtype, shard, group_name)):
             return plain.gather_matmul(shard, size, weights, group_name)
         slot = _padded_matrix(shard, chunk_rows(size, num_ranks))
         widths = slot.size(1), *(weight.size(1) for weight in weights)
@@ -107,8 +107,9 @@ def matmul_reduce_scatter(
     if scale is not None and scale.dim() == 2:
         scale = scale.flatten()[:, None]  # the kernel asks for the stride of the dim of length 1
     scaled = {"scale_b": weight_scale, "out_dtype": dtype, "use_fast_accum": fast_accumulation}
+    shape = shape_with(tensor.shape, 3, weight.size(1))
     with torch.accelerator.device_index(tensor.device.index):
-        if not _pipelines(tensor, size, 2 * weight.size(1) * dtype.itemsize, dtype, group_name):
+        if not _pipelines(f"reduce-scatter ({op})", shape, dtype, tensor, group_name):
             if scale is None:
                 return plain.matmul_reduce_scatter(tensors, weights, rows, op, group_name)
             product = names.scaled_mm(tensor.flatten(0, 2), weight, scale, **scaled)

@@ -4,10 +4,9 @@ import functools
 import math
 from typing import Any
 
-import torch
-
 from fused_gather import _groups
 from fused_gather._chunk import shape_with
+from fused_gather._compiler.safety import ledger
 from fused_gather._ops import ops
 from fused_gather._torch import compiler, names
 
@@ -23,20 +22,18 @@ def register() -> None:
 
 
 def _pad_shard(shard: Any, dim: int, size: Any, slot_numel: Any, group_name: str) -> Any:
-    """Its check, and a concatenation with zeros."""
+    """Its check, and the shard followed by zeros."""
     ir, graph, shape = names.inductor("ir"), _graph(), shard.get_size()
     # The guard holds for every valid call. It keeps an invalid one within the slot.
     if not (_is_unwritten(shard) and graph.sizevars.guard_or_false(slot_numel >= math.prod(shape))):
         return None
+    if ledger.checks_shard(graph, shape[dim]):
+        return _with_zeros(shard, slot_numel)
     check = ops._check_shard.default, list(shape), dim, size, shard.get_device(), group_name
-    checked = ir.FallbackKernel.create(*check)
-    rows = _full_rows(size, _groups.size_of(group_name))
-    if not _is_one_line(shape, dim, rows, slot_numel):
-        shard, dim, rows = _flat(shard, math.prod(shape)), 0, slot_numel
-    slot = _with_zeros(shard, dim, rows)
+    checked, slot = ir.FallbackKernel.create(*check), _with_zeros(shard, slot_numel)
     # Nothing is sent before the check.
     graph.additional_buffer_deps[slot.data.data.get_operation_name()].add(checked.get_name())
-    return _flat(slot, slot_numel)
+    return slot
 
 
 def _pack(tensor: Any, dim: int, own_rows: Any, slot_numel: Any, group_name: str) -> Any:
@@ -53,7 +50,11 @@ def _pack(tensor: Any, dim: int, own_rows: Any, slot_numel: Any, group_name: str
     # A backward graph takes them from a shard that the forward one has checked.
     if not (is_own or _graph().is_backward) or compiler.is_packaging():
         return None
-    return _flat(_with_zeros(tensor, dim, rows * num_ranks), slot_numel * num_ranks)
+    has_tail = not sizevars.statically_known_equals(rows * num_ranks, shape[dim])
+    if has_tail and isinstance(_beneath_views(tensor), names.inductor("ir:Pointwise")):
+        padded = _masked(tensor, dim, rows * num_ranks)
+        return names.inductor("lowering:view")(padded, [slot_numel * num_ranks])
+    return _with_zeros(tensor, slot_numel * num_ranks)
 
 
 def _graph() -> Any:
@@ -71,20 +72,39 @@ def _is_one_line(shape: list[Any], dim: int, rows: Any, slot_numel: Any) -> bool
     return equals(math.prod(shape[:dim]), 1) and equals(slot_numel, rows * row_numel)
 
 
-def _flat(tensor: Any, numel: Any) -> Any:
-    return names.inductor("lowering:view")(tensor, [numel])
+def _with_zeros(tensor: Any, numel: Any) -> Any:
+    """A flat buffer that starts with the tensor. Unlike a `cat`, this has no guard on whether zeros
+    follow, and the tensor's kernel keeps its loops, so it still fuses with those before it."""
+    ir, graph = names.inductor("ir"), _graph()
+    like = {"dtype": tensor.get_dtype(), "device": tensor.get_device()}
+    used, whole = math.prod(tensor.get_size()), ir.FixedLayout(size=[numel], stride=[1], **like)
+    parts = [(tensor, 0)]
+    if not graph.sizevars.statically_known_equals(numel, used):
+        parts.append((names.inductor("lowering:full")([numel - used], 0, **like), used))
+    concat = ir.ConcatKernel(name=None, layout=whole, inputs=[])
+    storage = ir.StorageBox(concat)
+    for part, offset in parts:
+        strides = ir.FlexibleLayout.contiguous_strides(part.get_size())
+        layout = ir.FixedLayout(size=part.get_size(), stride=strides, offset=offset, **like)
+        place = ir.ReinterpretView(data=storage, layout=layout)
+        concat.inputs.append(concat.realize_into(part, place))
+    concat.name, concat.inputs = graph.register_buffer(concat), concat.unwrap_storage(concat.inputs)
+    graph.register_operation(concat)
+    return ir.TensorBox(storage)
 
 
-def _with_zeros(tensor: Any, dim: int, length: Any) -> Any:
-    """Unlike a `cat`, this has no guard on whether there are any."""
-    ir, shape, parts = names.inductor("ir"), tensor.get_size(), [tensor]
-    if not _graph().sizevars.statically_known_equals(length, shape[dim]):
-        like = {"dtype": tensor.get_dtype(), "device": tensor.get_device()}
-        tail = shape_with(shape, dim, length - shape[dim])
-        parts.append(names.inductor("lowering:full")(tail, 0, **like))
-    # It asks the node, which it takes for a cat's, whether any input is channels-last.
-    with _graph().set_current_node(torch.fx.Graph().call_function(torch.cat, ([],))):
-        return ir.TensorBox(ir.ConcatKernel.create(parts, dim))
+def _masked(tensor: Any, dim: int, length: Any) -> Any:
+    """The tensor and rows of zeros after it, from one kernel."""
+    ir, shape, load = names.inductor("ir"), tensor.get_size(), tensor.make_loader()
+    below = names.inductor("lowering:range_mask_high")
+
+    def element(index: Any) -> Any:
+        return ir.ops.masked(below(index[dim], shape[dim]), lambda: load(index), 0.0)
+
+    like = {"dtype": tensor.get_dtype(), "device": tensor.get_device()}
+    padded = ir.Pointwise.create(inner_fn=element, ranges=shape_with(shape, dim, length), **like)
+    padded.realize()
+    return padded
 
 
 def _is_unwritten(tensor: Any) -> bool:
@@ -92,6 +112,11 @@ def _is_unwritten(tensor: Any) -> bool:
     ir = names.inductor("ir")
     if isinstance(getattr(tensor.data, "data", None), ir.ExternKernelOut):
         return ir.ConcatKernel.can_realize_into_without_copy(tensor)
+    return isinstance(_beneath_views(tensor), ir.Pointwise | ir.ComputedBuffer)
+
+
+def _beneath_views(tensor: Any) -> Any:
+    ir = names.inductor("ir")
     while isinstance(tensor, ir.MutableBox | ir.BaseView):
         tensor = tensor.data
-    return isinstance(tensor, ir.Pointwise | ir.ComputedBuffer)
+    return tensor

@@ -1,43 +1,93 @@
-"""Has Inductor's code enter torch's own collectives in the ledger that finds ranks that disagree.
+"""Enters a graph's calls of torch's collectives in the ledger that finds ranks that disagree.
 
-An entry must come just before its collective. No node of a graph is sure to stay there, so it is a
-line of the generated code.
+An entry must come just before its collective. Inductor may move any node away from there, so its
+entries are lines of the generated code. Other backends run nodes in order, and get one more.
 """
 
 import functools
 from typing import Any
 
-from fused_gather._ops import ops
-from fused_gather._torch import names
+import torch
+from torch import Tensor, fx
 
-# In the meta of torch's collective: _enter_call's arguments.
+from fused_gather._compiler.safety import passes
+from fused_gather._ops import ops
+from fused_gather._torch import compiler, names
+
+# In the meta of torch's collective, and of a pipeline in its place: _enter_call's first arguments.
 CALL = "fused_gather_call"
+_ROWS = "fused_gather_rows"
+
+
+@torch.library.custom_op("fused_gather::_entered", mutates_args=())
+def _entered(
+    tensor: Tensor, kind: str, shape: list[int], dim: int, is_on_cpu: bool, group_name: str
+) -> Tensor:
+    ops._enter_call.default(kind, shape, dim, tensor.dtype, is_on_cpu, group_name, False, [])
+    return tensor.clone()
+
+
+_entered.register_fake(lambda tensor, *_: torch.empty_like(tensor))
+
+
+def enter_in_graph(tensor: Tensor, call: tuple[Any, ...]) -> Tensor:
+    """What the collective is to send."""
+    if not compiler.is_compiling() or compiler.is_exporting() or compiler.is_for_inductor():
+        return tensor
+    _skip_in_inductor()
+    kind, shape, dim, _, *where = call
+    return ops._entered.default(passes.hide_constant(tensor), kind, shape, dim, *where)
+
+
+@functools.cache
+def _skip_in_inductor() -> None:
+    """Another backend may yet hand its graph to Inductor."""
+    register = names.inductor("lowering:register_lowering")
+    register(ops._entered.default, type_promotion_kind=None)(lambda tensor, *_: tensor)
 
 
 def enter_calls(graph: Any, sending: list[Any]) -> None:
-    if graph.cpp_wrapper or graph.fx_wrapper:
-        return
     for kernel in [each.node for each in sending]:
-        # A pipeline inherits the meta of only some of the nodes that it replaces.
-        is_torchs = str(getattr(kernel, "op_overload", "")).startswith("_c10d_functional.")
-        if is_torchs and (call := kernel.fx_node.meta.get(CALL)):
-            kernel.codegen = functools.partial(_write, graph, kernel.codegen, call)
+        if (node := getattr(kernel, "fx_node", None)) and _is_entered(graph, node):
+            kernel.codegen = functools.partial(_write, graph, kernel.codegen, node)
 
 
-def _write(graph: Any, write_kernel: Any, call: tuple[Any, ...], code: Any) -> None:
-    kind, shape, *constants = call
-    sizes = names.inductor("utils:convert_shape_to_inductor")(shape)
-    sizes = list(map(graph.sizevars.simplify, sizes))
-    if set().union(*(each.free_symbols for each in sizes)) <= _symbols_in(code, graph):
-        arguments = repr(kind), code.codegen_shape_tuple(sizes), *map(repr, constants)
-        code.writeline(f"torch.ops.{ops._enter_call.default}({', '.join(arguments)})")
+def checks_shard(graph: Any, rows: Any) -> bool:
+    """Whether the entry of the gather that sends the node being lowered will check these rows."""
+    users = list(graph.current_node.users)
+    if len(users) != 1 or not _is_entered(graph, users[0]) or _may_be_cut(graph):
+        return False
+    users[0].meta[_ROWS] = rows
+    return True
+
+
+def _is_entered(graph: Any, node: fx.Node) -> bool:
+    if CALL not in node.meta or graph.aot_mode or graph.fx_wrapper:
+        return False
+    boxes, inputs = names.inductor("ir:TensorBox"), graph.graph_inputs.values()
+    given = {x for each in inputs for x in (each.get_size() if type(each) is boxes else [each])}
+    return all(each.free_symbols <= given for each in _sizes(graph, node))
+
+
+def _may_be_cut(graph: Any) -> bool:
+    """Into parts, each of which gets only the sizes that its kernels use."""
+    return names.inductor_config.triton.cudagraphs or hasattr(graph, "parent")
+
+
+def _sizes(graph: Any, node: fx.Node) -> list[Any]:
+    sizes = names.inductor("utils:convert_shape_to_inductor")(node.meta[CALL][1])
+    return list(map(graph.sizevars.simplify, sizes))
+
+
+def _write(graph: Any, write_kernel: Any, node: fx.Node, code: Any) -> None:
+    (kind, _, *constants), sizes, op = node.meta[CALL], _sizes(graph, node), ops._enter_call.default
+    constants.append(passes.is_ours(node.target))
+    rows = [node.meta[_ROWS]] if _ROWS in node.meta else []
+    is_part = isinstance(code, names.inductor("codegen.wrapper:SubgraphPythonWrapperCodegen"))
+    if graph.cpp_wrapper:  # through Python, as torch's collective is, which keeps the error
+        write = code.generate_fallback_kernel_with_runtime_lookup_python
+        write("entry", f"torch.ops.{op}", op, [kind, sizes, *constants, rows], [], [])
+    elif not (is_part and any(each.free_symbols for each in sizes)):
+        shape, own = map(code.codegen_shape_tuple, (sizes, rows))
+        code.writeline(f"torch.ops.{op}({kind!r}, {shape}, {repr(constants)[1:-1]}, {own})")
     write_kernel(code)
-
-
-def _symbols_in(code: Any, graph: Any) -> set[Any]:
-    """Those that it reads from its inputs. A part of a graph gets only what its kernels use."""
-    if type(code) is not names.inductor("codegen.wrapper:PythonWrapperCodegen"):
-        return set()
-    boxes = names.inductor("ir:TensorBox")
-    inputs = graph.graph_inputs.values()
-    return {x for each in inputs for x in (each.get_size() if type(each) is boxes else [each])}

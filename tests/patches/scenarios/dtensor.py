@@ -13,6 +13,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, make_fx
 from torch.testing import assert_close
 
+import fused_gather
 from tests.models.families import collectives_of
 from tests.support.compiling import Recorder, calls, one_graph_after
 from tests.support.models import check_reference_step, reference_models
@@ -125,6 +126,7 @@ def handled_ops(world):
 def stale_view(world):
     x = world.distribute(torch.ones(7, 4), Shard(0))
     view = x.view(-1)
+    fused_gather.enable()
     x.mul_(2)
     assert_close(view.full_tensor(), torch.full([28], 2.0))
 
