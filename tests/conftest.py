@@ -28,15 +28,23 @@ _running = {}
 
 
 def pytest_addoption(parser):
-    parser.addoption("--part", default="0/1", help="K/N: of every N tests, run only number K")
+    parser.addoption(
+        "--one-world",
+        action="store_true",
+        help="run each test on its fewest ranks only, and on the staged transport if it takes that",
+    )
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    """After `-m` and `-k`. Tests marked `core` are in every part."""
-    part, num_parts = map(int, config.getoption("part").split("/"))
-    others = [each for each in items if not each.get_closest_marker("core")]
-    left_out = {each for index, each in enumerate(others) if index % num_parts != part}
+    """After `-m` and `-k`."""
+    if not config.getoption("one_world"):
+        return
+    worlds = {item: item.callspec.params["world"] for item in items if "world" in item.fixturenames}
+    first = {}
+    for item in sorted(worlds, key=lambda x: (worlds[x].path == "direct", worlds[x].size)):
+        first.setdefault(item.function, worlds[item])
+    left_out = {item for item, world in worlds.items() if world != first[item.function]}
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [each for each in items if each not in left_out]
 

@@ -35,6 +35,7 @@ def counts_at_fresh_lengths(variant, batch, rank, async_tp=False, lengths=LENGTH
 
 
 @pytest.mark.slow
+@core
 @on_the_stand_in
 def test_a_block_beside_padding(world):
     _, ours, total = counts_at_fresh_lengths("ours", 1, RANKS - 1)

@@ -157,8 +157,7 @@ def on_a_thread(function):
 
 
 @slow
-@pytest.mark.core
-@pytest.mark.parametrize("is_reentrant", [None, False, True])
+@pytest.mark.parametrize("is_reentrant", [None, pytest.param(False, marks=pytest.mark.core), True])
 @on_ranks(2, paths=("staged", "cuda"))
 def test_plain_tensors_in_the_forward_pass(world, is_reentrant):
     model, unsharded = plain_parts(world, world.mesh, is_reentrant)

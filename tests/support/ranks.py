@@ -25,8 +25,8 @@ from tests.stand_in import library
 
 # CPU ranks fork from a server that has imported all this once. CUDA does not survive a fork.
 PRELOADED = [
-    *("fused_gather", "pytest", "torch._inductor.compile_fx", "tests.support.triton_key"),
-    "transformers.models.llama.modeling_llama",
+    *("tests.support.warm_up", "fused_gather", "pytest", "torch.distributed.fsdp"),
+    *("transformers.models.llama.modeling_llama", "diffusers.models.transformers.transformer_flux"),
 ]
 multiprocessing.set_forkserver_preload(PRELOADED)
 TIMEOUT_SECONDS = 600

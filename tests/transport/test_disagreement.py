@@ -23,7 +23,7 @@ from tests.support.pipelines import ASYNC_TP, running_on
 from tests.support.programs import ROOT
 from tests.support.world import assert_same_bytes, on_ranks
 
-pytestmark = pytest.mark.core
+core = pytest.mark.core
 STAGED = ("staged", "cuda")
 
 
@@ -38,6 +38,7 @@ def other_dtype(world, group):
     return gather_unpad(world.data(4, dtype=dtype), 0, 4 * world.size, group)
 
 
+@core
 @on_ranks(2, paths=STAGED)
 def test_the_first_calls_raise_before_they_send(world):
     fused_gather.enable()
@@ -75,6 +76,7 @@ COMPILERS = [
 ]
 
 
+@core
 @pytest.mark.parametrize("how", COMPILERS)
 @on_ranks(2, paths=STAGED)
 def test_ranks_that_disagree_in_a_graph(world, how):
@@ -93,6 +95,7 @@ def test_ranks_that_disagree_in_a_graph(world, how):
     dist.destroy_process_group(group)
 
 
+@core
 @pytest.mark.parametrize("fewest_rows", [1, 4, 512])
 @on_ranks(2, paths=STAGED)
 def test_ranks_that_disagree_around_a_matmul(world, fewest_rows):
@@ -121,6 +124,7 @@ def test_ranks_that_disagree_around_a_matmul(world, fewest_rows):
             dist.destroy_process_group(group)
 
 
+@core
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 @on_ranks(2, paths=("staged",))
 def test_a_peer_whose_graph_holds_torchs_collective(world, backend):
