@@ -11,6 +11,7 @@ os.environ.update(
     TORCHINDUCTOR_COMPILE_THREADS="1",
     # Otherwise each new rank spends ten seconds trying out the compiler.
     TORCHINDUCTOR_VEC_ISA_OK="1",
+    TORCH_DYNAMO_RUN_GC_AFTER_COMPILE="0",
 )
 for _name in ("FUSED_GATHER_TRANSPORT", "FUSED_GATHER_CHECK"):
     os.environ.pop(_name, None)

@@ -167,9 +167,12 @@ def test_no_rank_idles(world, is_causal, limit):
         pytest.param((9, 3), {"is_causal": True}, "inductor", marks=pytest.mark.slow),
         pytest.param((4, 2), {"is_causal": True}, "aot_eager", marks=pytest.mark.core),
         pytest.param(
-            (3, 3), {"mask": (torch.float32, [1] * 4)}, "aot_eager", marks=pytest.mark.core
+            (3, 3),
+            {"mask": (torch.float32, [1] * 4)},
+            "aot_eager",
+            marks=pytest.mark.slow,
         ),
-        ((3, 1), {"attend": reference}, "aot_eager"),
+        pytest.param((3, 1), {"attend": reference}, "aot_eager", marks=pytest.mark.slow),
     ],
 )
 @on_ranks(2, paths=PATHS)

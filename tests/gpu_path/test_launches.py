@@ -61,6 +61,7 @@ def test_collectives_never_wait_and_can_be_captured(world, rank):
         step()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["plain", "mixed", "gradient"])
 @on_ranks(2, paths=("stand-in",))
 def test_the_waits_of_a_batch_do_not_grow_with_its_leaves(world, kind):

@@ -35,7 +35,6 @@ def counts_at_fresh_lengths(variant, batch, rank, async_tp=False, lengths=LENGTH
 
 
 @pytest.mark.slow
-@core
 @on_the_stand_in
 def test_a_block_beside_padding(world):
     _, ours, total = counts_at_fresh_lengths("ours", 1, RANKS - 1)
@@ -73,6 +72,7 @@ def test_a_block_under_async_tp(world):
     assert symmetric_memory.counts["workspaces"] > 0
 
 
+@pytest.mark.slow
 @core
 @pytest.mark.parametrize("lengths", [(101, 20001), (20001, 101)], ids=["few", "many"])
 @pytest.mark.parametrize("is_ours", [False, True])
@@ -95,7 +95,7 @@ def test_a_norm_with_few_rows_and_with_many(world, is_ours, lengths):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float32, marks=core)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @on_the_stand_in
 def test_causal_attention_with_odd_heads(world, dtype):
     """9 heads on 2 ranks, so each takes an early and a late piece of the queries."""

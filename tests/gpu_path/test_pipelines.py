@@ -68,6 +68,7 @@ def test_a_cuda_graph_keeps_its_workspace(world):
         assert first() is not None
 
 
+@pytest.mark.slow
 @on_the_stand_in
 def test_a_padded_matmul_changes_no_collective(world):
     """Inductor pads a matmul where that times faster, which may be on one rank alone."""

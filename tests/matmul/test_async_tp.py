@@ -180,6 +180,7 @@ def test_what_cannot_be_fused_talks_to_an_eager_peer(world):
     assert_near([actual], [world.shard(2 * nn.functional.linear(full.sin(), weight, bias), 1)])
 
 
+@slow
 @pytest.mark.parametrize("by_row", [False, True])
 @on_ranks(2, paths=("staged",))
 def test_a_float8_matmul(world, by_row):

@@ -94,6 +94,7 @@ def test_only_the_collectives_own_buffers_are_full_width(world):
     assert f"(4, 101, {WIDTH})" not in re.sub(r".*_enter_call.*", "", code)
 
 
+@pytest.mark.slow
 @pytest.mark.core
 @on_ranks(2, paths=("staged",))
 def test_at_symbolic_widths(world):

@@ -35,7 +35,7 @@ PATHS = "staged", "cuda"
 
 @core
 @each_call
-@on_ranks(2, 4, paths=PATHS)
+@on_ranks(2, slow=(4,), paths=PATHS)
 def test_any_length_and_head_count(world, call):
     for heads in [(9, 3), (4, 2), (6, 1), (1, 1)]:
         model, unsharded = both(world, call, tiny("llama", heads, tie_word_embeddings=True))
@@ -49,6 +49,7 @@ def test_any_length_and_head_count(world, call):
         assert_near(*(x.eval()(**text(2, 13, world.device)).logits for x in (model, unsharded)))
 
 
+@slow
 @each_call
 @on_ranks(2, paths=PATHS)
 def test_a_decoder_s_inputs(world, call):
@@ -109,6 +110,7 @@ def test_checkpointing(world, call, reentrant):
     check_step(model.train(), unsharded, text(2, 13, world.device))
 
 
+@slow
 @each_call
 @pytest.mark.parametrize("is_autocast", [False, True])
 @on_ranks(2, paths=PATHS)

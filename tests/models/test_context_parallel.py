@@ -140,6 +140,7 @@ def test_a_model_s_own_autograd_function(world, mixes):
         assert_near(ours.grad, theirs.grad)
 
 
+@pytest.mark.slow
 @pytest.mark.core
 @on_ranks(2, paths=("staged",))
 def test_an_op_that_would_write_to_a_gathered_copy(world):

@@ -68,6 +68,7 @@ def _trace_for_many_ranks():
         assert torch.autograd.grad(given.sum() + exchanged.sum(), x)[0].shape == x.shape
 
 
+@pytest.mark.slow
 def test_sizes_of_many_ranks():
     with Ranks(1) as ranks:
         ranks.run(_trace_for_many_ranks, environment={"FUSED_GATHER_TRANSPORT": "staged"})

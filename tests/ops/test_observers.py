@@ -113,6 +113,7 @@ def gathers_in_backward(world, gather, size, options):
     return len(calls(recorder.backward[0], "all_gather"))
 
 
+@pytest.mark.slow
 @pytest.mark.core
 @pytest.mark.parametrize(
     ("style", "budget"),

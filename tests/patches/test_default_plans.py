@@ -26,6 +26,7 @@ def models(world, hidden=6):
     return parallelize_module(copy.deepcopy(unsharded), world.mesh, plan), unsharded
 
 
+@pytest.mark.slow
 @pytest.mark.core
 @on_ranks(2, 3)
 def test_exchanged_sizes_make_a_default_plan_right(world):

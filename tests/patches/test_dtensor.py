@@ -64,6 +64,7 @@ def test_every_redistribution(world):
         assert_same_bytes(moved.full_tensor(), full)
 
 
+@pytest.mark.slow
 @pytest.mark.core
 @on_ranks(4)
 def test_two_dimensional_meshes(world):

@@ -96,7 +96,7 @@ def train(world, mesh, compiled, checkpointed=False, fsdp_mesh=None):
     ("compiled", "checkpointed"),
     [
         pytest.param("no", False, marks=pytest.mark.core),
-        pytest.param("whole", False, marks=pytest.mark.core),
+        pytest.param("whole", False, marks=slow),
         pytest.param("whole", True, marks=slow),
         pytest.param("blocks", True, marks=[pytest.mark.core, slow]),
     ],

@@ -42,6 +42,7 @@ LOSSES = F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss, F.binary_cross_e
 LOSSES += F.binary_cross_entropy_with_logits, signs
 
 
+@pytest.mark.slow
 @on_ranks(3, paths=ONE_PATH)
 def test_losses_of_elements(world):
     fused_gather.enable()

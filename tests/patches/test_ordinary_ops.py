@@ -45,6 +45,7 @@ def check_one_graph(world, function, reference, *placements, lengths=(23, 22, 24
             check(world, compiled, reference, (3, length, 4), *(placements or [Shard(1)]))
 
 
+@pytest.mark.slow
 @pytest.mark.core
 @on_ranks(2, paths=ONE_PATH)
 def test_a_derivative_that_makes_a_size_constant(world):
@@ -153,6 +154,7 @@ MISPLANNED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.core
 @pytest.mark.parametrize("name", MISPLANNED)
 @on_ranks(2, paths=ONE_PATH)

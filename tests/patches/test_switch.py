@@ -224,6 +224,7 @@ def test_a_plain_program_gets_the_same_guards_and_results(function, calls):
     assert run() == stock and len(stock) > 1
 
 
+@pytest.mark.slow
 def test_importing_patches_nothing_and_does_not_start_cuda():
     program = """
 import torch

@@ -84,6 +84,7 @@ def test_it_fails_without_the_patch(index):
         check(world, index)
 
 
+@pytest.mark.slow
 @patches_for(2)
 @on_ranks(2, paths=("staged",))
 def test_two_ranks_fail_without_the_patch(world, index):

@@ -34,6 +34,7 @@ DRAWS = [
 ]
 
 
+@pytest.mark.slow
 @on_ranks(3, paths=("staged",))
 def test_random_ops_draw_what_the_unsharded_op_does(world):
     fused_gather.enable()
@@ -188,6 +189,7 @@ def test_lbfgs(world):
     assert_close(*([whole(p).detach() for p in each] for each in both))
 
 
+@pytest.mark.slow
 @on_ranks(3, paths=("staged",))
 def test_foreach_ops_with_an_empty_shard(world):
     fused_gather.enable()

@@ -148,7 +148,8 @@ def test_a_base_after_a_write_to_its_gathered_views_shard(world, mode):
         rows = x[2:5]
         assert rows.to_local().sum() == x[:3].full_tensor().add_(1).sum() / 2
         rows += 1
-        assert whole(x).sum() == 40
+        x *= 2
+        assert (rows.to_local().sum(), whole(x).sum()) == (48, 80)
         rows.to_local().zero_()
         assert whole(rows).sum() == 0
         assert_says(error_of(x.sum, kind=RuntimeError), "to_local()", "write to the view itself")

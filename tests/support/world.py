@@ -70,13 +70,15 @@ class World:
         return distribute_tensor(tensor, mesh, placements, src_data_rank=None)
 
 
-def on_ranks(*sizes, paths=("direct", "staged", "cuda")):
-    marks = {"cuda": needs_gpu, "stand-in": needs_stand_in}
+def on_ranks(*sizes, slow=(), paths=("direct", "staged", "cuda")):
+    """`slow` has further sizes, for the slow tier."""
+    marks = {"cuda": needs_gpu, "stand-in": [needs_stand_in]}
     return pytest.mark.parametrize(
         "world",
         [
-            pytest.param(World(n, path), id=f"{path}{n}", marks=marks.get(path, ()))
-            for n in sizes
+            pytest.param(World(n, path), id=f"{path}{n}", marks=[*marks.get(path, ()), *tier])
+            for some, tier in [(sizes, ()), (slow, [pytest.mark.slow])]
+            for n in some
             for path in paths
         ],
     )

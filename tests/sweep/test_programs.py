@@ -7,7 +7,7 @@ from tests.sweep.programs import check_seeds
 
 
 @pytest.mark.core
-@on_ranks(2, 3, 4, paths=("staged",))
+@on_ranks(2, slow=(3, 4), paths=("staged",))
 def test_eager(world):
     check_seeds(range(100 * world.size, 100 * world.size + 120 // world.size), compiled=False)
 
