@@ -120,7 +120,7 @@ def _later_steps(length: int) -> list[tuple[float, float]]:
 def measure_length(workers: Mapping[str, Executor], length: int) -> dict[str, dict[str, float]]:
     """A time is the fastest of all turns, which are short because a host's speed wanders."""
     found = {name: each.submit(_first_step, length).result() for name, each in workers.items()}
-    times = collections.defaultdict(list)
+    times: dict[str, list[tuple[float, float]]] = collections.defaultdict(list)
     for _, name in itertools.product(range(TURNS), workers):
         times[name] += workers[name].submit(_later_steps, length).result()
     for name, each in found.items():

@@ -11,7 +11,6 @@ os.environ.update(
     TORCHINDUCTOR_COMPILE_THREADS="1",
     # Otherwise each new rank spends ten seconds trying out the compiler.
     TORCHINDUCTOR_VEC_ISA_OK="1",
-    TORCH_DYNAMO_RUN_GC_AFTER_COMPILE="0",
 )
 for _name in ("FUSED_GATHER_TRANSPORT", "FUSED_GATHER_CHECK"):
     os.environ.pop(_name, None)
@@ -29,6 +28,7 @@ _running = {}
 
 
 def pytest_addoption(parser):
+    parser.addoption("--part", default="0/1", help="K/N: of every N tests, run only number K")
     parser.addoption(
         "--one-world",
         action="store_true",
@@ -36,16 +36,22 @@ def pytest_addoption(parser):
     )
 
 
-@pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(config, items):
-    """After `-m` and `-k`."""
-    if not config.getoption("one_world"):
-        return
+def _in_further_worlds(items):
     worlds = {item: item.callspec.params["world"] for item in items if "world" in item.fixturenames}
     first = {}
     for item in sorted(worlds, key=lambda x: (worlds[x].path == "direct", worlds[x].size)):
         first.setdefault(item.function, worlds[item])
-    left_out = {item for item, world in worlds.items() if world != first[item.function]}
+    return {item for item, world in worlds.items() if world != first[item.function]}
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """After `-m` and `-k`. Tests marked `core` are in every part."""
+    part, num_parts = map(int, config.getoption("part").split("/"))
+    others = [each for each in items if not each.get_closest_marker("core")]
+    left_out = {each for index, each in enumerate(others) if index % num_parts != part}
+    if config.getoption("one_world"):
+        left_out |= _in_further_worlds(items)
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [each for each in items if each not in left_out]
 

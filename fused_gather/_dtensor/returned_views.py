@@ -36,7 +36,7 @@ def _compile(backend: Any, lineage: Lineage, module: fx.GraphModule, inputs: Any
     graph = module.graph
     if not (sources := _sources(graph, lineage, _unlinked(graph, lineage))):
         return backend(module, inputs)
-    tail, twins = fx.Graph(), {}  # type: ignore[var-annotated]
+    tail, twins = fx.Graph(), {}
 
     def twin(node: fx.Node) -> fx.Node:
         if node in sources and _value(sources[node]) is _value(node):  # a write stays
@@ -80,7 +80,7 @@ def _unlinked(graph: fx.Graph, lineage: Lineage) -> set[Any]:
 def _sources(graph: fx.Graph, lineage: Lineage, storages: set[Any]) -> dict[fx.Node, fx.Node]:
     """For each view of those storages and each write to them, the node that it starts from."""
     held = {node: {lineage(x)[0] for x in _dtensors(node)} & storages for node in graph.nodes}
-    sources = {}
+    sources: dict[fx.Node, fx.Node] = {}
     for node in filter(held.get, graph.nodes):
         name = getattr(node.target, "__name__", str(node.target))
         if _changes_layout(name):

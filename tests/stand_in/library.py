@@ -57,6 +57,5 @@ def environment() -> dict[str, str]:
         "TRITON_LIBCUDA_PATH": str(folder),
         # Our extension holds a runtime of its own. This links one that calls the stand-in instead.
         "LDFLAGS": f"-Wl,--no-as-needed {library}",
-        "CXX": "c++",
         "XDG_CACHE_HOME": str(folder),
     }

@@ -1,6 +1,7 @@
 """Runs other programs."""
 
 import io
+import os
 import shutil
 import subprocess
 import sys
@@ -51,8 +52,11 @@ def commit_a_copy(folder):
 
 def build_and_run(folder, sanitizers, *sources):
     program = folder / "program"
-    flags = f"-std=c++20 -O1 -g1 -Wall -Wextra -Werror -pthread -Icsrc -fsanitize={sanitizers}"
-    output_of("c++", *flags.split(), "-fno-sanitize-recover=all", *sources, "-o", program, cwd=ROOT)
+    flags = f"-std=c++20 -O1 -g -Wall -Wextra -Werror -pthread -Icsrc -fsanitize={sanitizers}"
+    compiler = os.environ.get("CXX", "c++")
+    output_of(
+        compiler, *flags.split(), "-fno-sanitize-recover=all", *sources, "-o", program, cwd=ROOT
+    )
     # Older sanitizer runtimes crash at random under a newer kernel's address randomisation.
     can_fix_addresses = subprocess.run(["setarch", "-R", "true"]).returncode == 0
     return output_of(*(["setarch", "-R"] if can_fix_addresses else []), program)

@@ -60,9 +60,6 @@ def _serve(pipe, rank, num_ranks, device, folder):
         )
     # Scalar C++ compiles a third faster. Tests that need the default use vectorized().
     torch._inductor.config.cpp.simdlen = 1
-    if device == "stand-in":  # where no kernel is faster than another
-        torch._inductor.config.triton.autotune_pointwise = False
-        os.environ.update(DISABLE_PTXAS_OPT="1", TRITON_DISABLE_LINE_INFO="1")
     # Tracing allocates fast, and the default has the collector walk all of torch's objects.
     gc.freeze()
     gc.set_threshold(50_000)
