@@ -33,8 +33,7 @@ def test_the_demo():
 
 @pytest.mark.slow
 def test_the_example_learns():
-    """tests/patches/test_training.py gives its model to Inductor."""
-    output = output_of(*torchrun(2), "-m", "examples.train", "--backend=eager", cwd=ROOT)
+    output = output_of(*torchrun(2), "-m", "examples.train", "--backend=aot_eager", cwd=ROOT)
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
     assert len(losses) == 30 and losses[-1] < losses[0] / 10
 

@@ -24,5 +24,5 @@ def test_the_metrics_are_those_of_one_process(world):
 
 @pytest.mark.slow
 def test_as_a_program():
-    output = output_of(*torchrun(2), "-m", "examples.evaluate", cwd=ROOT)
+    output = output_of(*torchrun(3), "-m", "examples.evaluate", cwd=ROOT)
     assert output.endswith("the same as one process: True\n")
