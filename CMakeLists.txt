@@ -51,6 +51,7 @@ set(unity
   transport/route.cpp
   transport/settings.cpp
   transport/staged/buffers.cpp
+  transport/staged/capture.cpp
   transport/staged/ledger.cpp
   transport/staged/pending.cpp
   transport/staged/staged.cpp

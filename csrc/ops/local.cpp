@@ -99,7 +99,9 @@ void enter_call(
     shard[dim] = rows;
     check_shard(group, shard, dim, shape[dim], device);
   }
-  compare_settings(group, device);
+  if (shard_rows.empty()) {
+    compare_settings(group, device);
+  }
   staged::enter_call(group, device, {kind, shape, static_cast<size_t>(dim), dtype, is_prelude});
 }
 

@@ -10,6 +10,7 @@
 #include "transport/gil.h"
 #include "transport/group_state.h"
 #include "transport/settings.h"
+#include "transport/staged/capture.h"
 #include "transport/transport.h"
 
 namespace py = pybind11;
@@ -20,6 +21,7 @@ namespace {
 // Python's side of the hooks below. They are never released: ops may run while Python shuts down.
 py::handle python_differentiate;
 py::handle python_watch_group;
+py::handle python_watch_graphs;
 
 py::object to_python(const c10::IValue& value) {
   if (value.isTensor()) {
@@ -60,8 +62,11 @@ void check_interrupt() {
   }
 }
 
-void watch_group(const std::string& name, const void* group) {
+void watch_group(const std::string& name, const void* group, bool is_on_gpu) {
   const py::gil_scoped_acquire gil;
+  if (is_on_gpu) {
+    python_watch_graphs();
+  }
   python_watch_group(
       name, py::cpp_function([group] { GroupState::release(group); }),
       py::cpp_function(
@@ -87,9 +92,10 @@ auto blocking(Function function) {
 
 PYBIND11_MODULE(_C, m) {
   without_gil = call_without_gil;
-  m.def("set_hooks", [](py::object on_derivative, py::object on_new_group) {
+  m.def("set_hooks", [](py::object on_derivative, py::object on_new_group, py::object on_gpu_call) {
     python_differentiate = on_derivative.release();
     python_watch_group = on_new_group.release();
+    python_watch_graphs = on_gpu_call.release();
     differentiate = differentiate_in_python;
     direct::hooks = {check_interrupt, watch_group};
   });
@@ -119,6 +125,12 @@ PYBIND11_MODULE(_C, m) {
           const Member member = Group(name).member;
           check_expected_rows(rows, make_layout({size}, 1, 0, {}, member.num_ranks), member.rank);
         }));
+
+  using staged::Capture;
+  py::class_<Capture, std::shared_ptr<Capture>>(m, "Capture", py::module_local())
+      .def_static("begin", Capture::begin, py::arg("keeps_open_one"))
+      .def_static("end", Capture::end)
+      .def("note_replay", blocking([](const Capture& capture) { capture.note_replay(); }));
 
   m.def("serves_only_gpus", blocking([](std::string_view name) {
           const Group group(name);

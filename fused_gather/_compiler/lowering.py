@@ -78,7 +78,9 @@ def _lower(call: Call) -> Tensor:
     around_torchs = _AROUND_TORCHS.get(row.started)
     details = getattr(call, "op", "sum"), bool(getattr(call, "sizes", ())), compiler.is_packaging()
     where = call.input.device, call.input.dtype, call.group_name
-    if around_torchs and _groups.is_plain_collective(*where, *details):
+    # A saved program can be run in ways that would not enter torch's collective in the ledger.
+    is_saved = compiler.is_exporting() and not compiler.is_packaging()
+    if around_torchs and not is_saved and _groups.is_plain_collective(*where, *details):
         return around_torchs(call)
     arguments = [getattr(call, name) for name in names.argument_names(row.started)[1:]]
     flat = _start_and_wait(call, call.input, row.started, arguments, {})

@@ -5,7 +5,9 @@ to the base is only counted, and the copy is made again when it is next read: wh
 alive may differ between ranks, so that must not decide whether a collective runs.
 """
 
+import contextlib
 import weakref
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -16,12 +18,20 @@ from fused_gather._dtensor import lent, returned_views, specs
 from fused_gather._dtensor.call import Call
 from fused_gather._torch import first_use, names
 
-# The copy that a local tensor is a view of, by that tensor's id.
-_copies: dict[int, "_Copy"] = {}
-# The id of the view that each such tensor was made for.
-_owners: dict[int, int] = {}
-# How often each storage that has been copied was written to.
-_writes: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+# By a local tensor's id: the copy that it is a view of, and the id of the DTensor it was made for.
+_views: dict[int, tuple["_Copy", int]] = {}
+
+
+@dataclass
+class _Copied:
+    """A storage that has been copied."""
+
+    num_writes: int = 0
+    # Those of its copies.
+    watches: weakref.WeakSet[lent.Watch] = field(default_factory=weakref.WeakSet)
+
+
+_copied: weakref.WeakKeyDictionary[Any, _Copied] = weakref.WeakKeyDictionary()
 
 
 class _Copy:
@@ -29,27 +39,32 @@ class _Copy:
         # Without autograd's history, which may come to hold the view.
         local = base._local_tensor
         self.base = DTensor(local, base._spec, requires_grad=local.requires_grad)
-        self.value, self.storage = value, _storage_of(local)
-        self.parent = _copies.get(id(local))
-        self.writes = _writes.setdefault(self.storage, 0)
+        self.value, self.storage = value, lent.storage_of(local)
+        self.parent = _copy_of(base)
+        self.copied = _copied.setdefault(self.storage, _Copied())
+        self.num_writes = self.copied.num_writes
         # Views share their base's version, which also counts the writes of compiled graphs.
-        self.version = _version_of(base)
-        self.local_version = _version_of(local)
+        self.version = lent.version_of(base)
+        self.watch = lent.Watch(local)
+        self.copied.watches.add(self.watch)
 
     @property
     def root(self) -> "_Copy":
         return self if self.parent is None else self.parent.root
 
     def is_stale(self, version: int) -> bool:
-        is_written = self.writes != _writes[self.storage] or version > self.version
+        is_written = self.num_writes != self.copied.num_writes or version > self.version
         return is_written or (self.parent is not None and self.parent.is_stale(version))
+
+    def changing(self) -> contextlib.AbstractContextManager[None]:
+        return lent.changing(self.root.storage, self.root.base.shape)
 
     def refresh(self, version: int) -> None:
         if not self.is_stale(version):
             return self._check_local_writes()
-        if self.parent is not None:
-            self.parent.refresh(version)
-        with torch.no_grad():
+        with self.changing(), torch.no_grad():
+            if self.parent is not None:
+                self.parent.refresh(version)
             specs.assign(self.value, self.base)
         _count_write(self.value._local_tensor)
         self._note_version(version)
@@ -64,12 +79,12 @@ class _Copy:
         self._note_version(version)
 
     def _note_version(self, version: int) -> None:
-        self.writes, self.version = _writes[self.storage], max(version, self.version)
-        self.local_version = _version_of(names.stored_local_tensor(self.base))
+        self.num_writes, self.version = self.copied.num_writes, max(version, self.version)
+        self.watch.renew()
 
     def _check_local_writes(self) -> None:
         """The other ranks may not have made such a write, and would not join a gather."""
-        if _version_of(names.stored_local_tensor(self.base)) != self.local_version:
+        if self.watch.is_written():
             raise RuntimeError(
                 f"this is a gathered view of a DTensor of {list(self.base.shape)}, whose "
                 "to_local() has been written to since; make the view again after that write, or "
@@ -79,48 +94,34 @@ class _Copy:
             self.parent._check_local_writes()
 
 
-def _storage_of(local: Any) -> Any:
-    is_pending = isinstance(local, names.AsyncCollectiveTensor)
-    return (local.elem if is_pending else local).untyped_storage()
-
-
 def _has_storage(local: Tensor) -> bool:
     kinds = names.FakeTensor, names.FunctionalTensor, names.AsyncCollectiveTensor
     return type(local) in (Tensor, *kinds) and local.layout == torch.strided
 
 
-def _version_of(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
-
-
 def _count_write(local: Tensor) -> None:
-    if (storage := _storage_of(local)) in _writes:
-        _writes[storage] += 1
+    if copied := _copied.get(lent.storage_of(local)):
+        copied.num_writes += 1
 
 
 def _register(results: Any, copy: _Copy) -> None:
     for each in specs.dtensors_in(results):
         local = each._local_tensor
-        weakref.finalize(local, _forget, id(local)).atexit = False
-        _copies[id(local)], _owners[id(local)] = copy, id(each)
-
-
-def _forget(key: int) -> None:
-    _copies.pop(key, None)
-    _owners.pop(key, None)
+        weakref.finalize(local, _views.pop, id(local), None).atexit = False
+        _views[id(local)] = copy, id(each)
 
 
 def _unlinked(tensor: DTensor) -> DTensor:
     """The same memory, as a tensor that no rule takes for a copy's view."""
     local = tensor._local_tensor
-    if id(local) not in _copies:
+    if id(local) not in _views:
         return tensor
     return DTensor(torch.ops.aten.alias.default(local), tensor._spec, requires_grad=False)
 
 
 def link(call: Call, value: DTensor, results: Any) -> Any:
     """Makes the views of `value`, which equals the call's tensor, act as views of that tensor."""
-    if _storage_of(value._local_tensor) is not _storage_of(call.args[0]._local_tensor):
+    if lent.storage_of(value._local_tensor) is not lent.storage_of(call.args[0]._local_tensor):
         first_use.of("gathered_view")
         _register(results, _Copy(call.args[0], value))
         returned_views.watch(_lineage)
@@ -130,19 +131,33 @@ def link(call: Call, value: DTensor, results: Any) -> Any:
 def _lineage(tensor: DTensor) -> tuple[Any, Any]:
     """The storage of the tensor that this is a view of, and the copy that lies between, if any."""
     copy = _copy_of(tensor)
-    return copy.root.storage if copy else _storage_of(names.stored_local_tensor(tensor)), copy
+    return copy.root.storage if copy else lent.storage_of(names.stored_local_tensor(tensor)), copy
 
 
 def refresh(tensor: DTensor, local: Tensor) -> None:
     """Runs whenever a DTensor's local tensor is read."""
-    if _copies and (copy := _copies.get(id(local))):
-        if _can_compute_with(local):
-            copy.refresh(_version_of(tensor))
-            # Any other reader comes from redistribute(), whose result is a value of its own.
-            is_view = _owners[id(local)] == id(tensor)
-            (lent.begin if is_view else lent.end)(copy.root.storage, local)
-    elif lent.exist() and _has_storage(local):
-        lent.check(_storage_of(local), tensor)
+    if not (_views or lent.exist()) or not (id(local) in _views or _has_storage(local)):
+        return
+    if not _can_compute_with(local):
+        return
+    copy, owner = _views.get(id(local), (None, None))
+    if copy is None:
+        lent.check(lent.storage_of(local), tensor.shape)
+    else:
+        lent.check(copy.root.storage, copy.root.base.shape, local)
+        copy.refresh(lent.version_of(tensor))
+    if lent.is_within_op():
+        return
+    if copy is not None and owner != id(tensor):  # redistribute() gives a value of its own
+        lent.take_back(copy.root.storage, local)
+        with names.disable_current_modes() if type(local) is Tensor else contextlib.nullcontext():
+            tensor._local_tensor = local.detach().clone()
+        return
+    if copy is not None:
+        lent.begin(copy.root.storage, local)
+    if copied := _copied.get(lent.storage_of(local)):
+        for watch in copied.watches:
+            watch.keep_values()
 
 
 def _can_compute_with(local: Tensor) -> bool:
@@ -152,11 +167,11 @@ def _can_compute_with(local: Tensor) -> bool:
 
 def _copy_of(tensor: DTensor) -> _Copy | None:
     """Unlike a read of the local tensor, this never sends."""
-    return _copies.get(id(names.stored_local_tensor(tensor)))
+    return _views.get(id(names.stored_local_tensor(tensor)), (None,))[0]
 
 
 def is_stale(tensor: DTensor) -> bool:
-    return (copy := _copy_of(tensor)) is not None and copy.is_stale(_version_of(tensor))
+    return (copy := _copy_of(tensor)) is not None and copy.is_stale(lent.version_of(tensor))
 
 
 def is_copy(tensor: Any) -> bool:
@@ -164,15 +179,15 @@ def is_copy(tensor: Any) -> bool:
 
 
 def exist(call: Call) -> bool:
-    return bool(_copies)
+    return bool(_views)
 
 
 def is_view_of_one(call: Call) -> bool:
-    return bool(_copies) and is_copy(call.args[0])
+    return bool(_views) and is_copy(call.args[0])
 
 
 def view_again(call: Call) -> Any:
-    copy, results = _copies[id(call.args[0]._local_tensor)], call.again_on(_unlinked)
+    (copy, _), results = _views[id(call.args[0]._local_tensor)], call.again_on(_unlinked)
     views = specs.dtensors_in(results)
     if not views or (further := _copy_of(views[0])) is None:
         _register(results, copy)
@@ -194,14 +209,17 @@ def write_through(call: Call) -> Any:
             raise RuntimeError(
                 f"{call.op} writes to a gathered view of an expanded tensor; clone() that first"
             )
-    results = call.again_on(_unlinked)
-    # A `_foreach_` op may write to several copies of one base, and each outdates the next.
-    values = [local.clone() if len(views) > 1 else None for local, _, _ in views]
-    for (local, view, copy), value in zip(views, values, strict=True):
-        if value is not None:
-            copy.refresh(0)
-            local.copy_(value)
-        copy.write_back(_version_of(view) + 1)  # autograd has yet to count this write
+    with contextlib.ExitStack() as stack:
+        for _, _, copy in views:
+            stack.enter_context(copy.changing())
+        results = call.again_on(_unlinked)
+        # A `_foreach_` op may write to several copies of one base, and each outdates the next.
+        values = [local.clone() if len(views) > 1 else None for local, _, _ in views]
+        for (local, view, copy), value in zip(views, values, strict=True):
+            if value is not None:
+                copy.refresh(0)
+                local.copy_(value)
+            copy.write_back(lent.version_of(view) + 1)  # autograd has yet to count this write
     return call.own_results(results)
 
 
@@ -211,10 +229,14 @@ def is_traced(call: Call) -> bool:
 
 def keep_out_of_graphs(call: Call) -> Any:
     """A graph writes to its input's local tensor, so nobody would pass that write on."""
-    storages = [_storage_of(each._local_tensor) for each in call.written]
+    storages = [lent.storage_of(each._local_tensor) for each in call.written]
     for node in names.current_fx_node().graph.find_nodes(op="placeholder"):
         traced, given = node.meta.get("example_value"), node.meta.get("grapharg")
-        if given and isinstance(traced, DTensor) and _storage_of(traced._local_tensor) in storages:
+        if (
+            given
+            and isinstance(traced, DTensor)
+            and lent.storage_of(traced._local_tensor) in storages
+        ):
             if is_copy(given.example):
                 raise NotImplementedError(
                     f"{call.op} writes to a gathered view that was made outside the compiled "

@@ -34,7 +34,8 @@ def watch(lineage: Lineage) -> None:
 
 def _compile(backend: Any, lineage: Lineage, module: fx.GraphModule, inputs: Any) -> Any:
     graph = module.graph
-    if not (sources := _sources(graph, lineage, _unlinked(graph, lineage))):
+    storages = _unlinked(graph, lineage)
+    if not (storages and (sources := _sources(graph, lineage, storages))):
         return backend(module, inputs)
     tail, twins = fx.Graph(), {}
 

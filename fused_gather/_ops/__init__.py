@@ -8,14 +8,14 @@ from torch import Tensor
 
 from fused_gather import _arguments
 from fused_gather._native import native
-from fused_gather._ops import batching, deferred, derivatives, observers
+from fused_gather._ops import batching, deferred, derivatives, observers, replays
 from fused_gather._ops.row import ops
 from fused_gather._ops.table import ROWS
 from fused_gather._torch import groups
 
 __all__ = ["ops", "run", "run_into"]
 
-native.set_hooks(derivatives.attach, groups.watch)
+native.set_hooks(derivatives.attach, groups.watch, replays.watch)
 for _row in ROWS.values():
     batching.register(_row)
     observers.register(_row)

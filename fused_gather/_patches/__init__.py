@@ -35,7 +35,8 @@ def check(features: set[str]) -> None:
 
 
 def switch_to(features: set[str]) -> None:
-    kept = features | ({"gather_batch"} if anchors.nodes else set())  # their backward is to come
+    kept = features | {"gpu_call"}  # a group asks for it only once
+    kept |= {"gather_batch"} if anchors.nodes else set()  # their backward is to come
     kept |= {"async_op", "gathered_view", "own_collective"} if features else set()
     for patch in reversed(PATCHES):
         if patch in _applied and patch.feature not in kept:

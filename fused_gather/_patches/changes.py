@@ -179,7 +179,7 @@ class Setting(Change):
 
 @dataclass(eq=False)
 class OnRead(Change):
-    """Calls `hook(instance, value)` whenever one of a class's slots is read."""
+    """Calls `hook(instance, value)` whenever one of a class's slots is read. It may set the slot."""
 
     hook: Callable[[Any, Any], None]
     _slot: Any = field(default=None, init=False)
@@ -194,8 +194,8 @@ class OnRead(Change):
         get, hook = slot.__get__, self.hook
 
         def read(instance: Any) -> Any:
-            hook(instance, value := get(instance))
-            return value
+            hook(instance, get(instance))
+            return get(instance)
 
         compiler.never_compile(read)
         setattr(self.owner, self.name, property(read, slot.__set__, slot.__delete__))

@@ -23,7 +23,7 @@ from fused_gather._dtensor import (
     shims,
     styles,
 )
-from fused_gather._ops import anchors, deferred
+from fused_gather._ops import anchors, deferred, replays
 from fused_gather._patches.changes import (
     Change,
     Entries,
@@ -114,6 +114,11 @@ PATCHES = [
         "copyreg:dispatch_table", dict.fromkeys(deferred.KINDS, deferred.reduce), adds_keys=True)),
     Patch("async_op", "negative_view", Registration(
         "torch:ops.aten._neg_view", deferred.register_negative_view)),
+    *(Patch("gpu_call", "other_replay", Wrap(
+        f"torch.cuda:CUDAGraph.{name}", "self, ...", partial(before_2_16.call_first, hook)),
+        before=(2, 16))
+      for name, hook in [("capture_begin", replays.begin_capture),
+                         ("capture_end", replays.end_capture), ("replay", replays.note_replay)]),
 
     Patch("enable", "gather", Wrap(
         f"{_SHARD}._to_replicate_tensor", f"{_ON_MESH}, current_logical_shape",

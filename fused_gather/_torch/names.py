@@ -156,6 +156,7 @@ OpSchema = find("torch.distributed.tensor._op_schema:OpSchema")
 OutputSharding = find("torch.distributed.tensor._op_schema:OutputSharding")
 redistribute_local_tensor = find("torch.distributed.tensor._redistribute:redistribute_local_tensor")
 correct_aliasing = find("torch.utils._python_dispatch:return_and_correct_aliasing")
+storage_use_count = find("torch._C:_storage_Use_Count")
 check_linalg_errors = find("torch:ops.aten._linalg_check_errors.default")
 mesh_resources = find("torch.distributed.device_mesh:_mesh_resources")
 # The slot itself, taken before enable() puts a hook on it.
@@ -166,7 +167,7 @@ OF_DTENSOR = (
     *(OutputSharding, redistribute_local_tensor, correct_aliasing, mesh_resources, wrap_or_wait),
     *(FakeTensor, FunctionalTensor, AsyncCollectiveTensor, are_we_tracing, are_transforms_active),
     *(current_autograd_node, next_sequence_number, current_fx_node, function_modes),
-    is_key_excluded,
+    *(is_key_excluded, storage_use_count, disable_current_modes, DisableFuncTorch, SetExcluded),
     *(saved_tensors_hooks, push_saved_tensors_hooks, pop_saved_tensors_hooks),
 )
 

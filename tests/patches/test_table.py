@@ -91,6 +91,16 @@ def test_two_ranks_fail_without_the_patch(world, index):
     check(world, index)
 
 
+@pytest.mark.slow
+@patches_for("2 on the stand-in")
+@on_ranks(2, paths=("stand-in",))
+def test_a_gpu_fails_without_the_patch(world, index):
+    for patch in [each for each in _patches._applied if each.feature == "gpu_call"]:
+        _patches._applied.remove(patch)  # disable() keeps these
+        patch.change.undo()
+    check(world, index)
+
+
 def test_how_many_there_are():
     """On the newest torch. Older ones have faults of their own."""
     wraps = [p for p in _patches.PATCHES if isinstance(p.change, Wrap) and p.before is None]
@@ -106,7 +116,8 @@ def test_the_manual_lists_each():
     def versions(patch):
         return "All" if patch.before is None else "Before {}.{}".format(*patch.before)
 
-    rows = re.findall(
-        r"^\| `(\S+)` \| (\w[^|]*) \| `(\w+)` \|", (ROOT / "docs/patches.md").read_text(), re.M
+    lines = re.findall(
+        r"^\| `([^|]+)` \| (\w[^|]*) \| `(\w+)` \|", (ROOT / "docs/patches.md").read_text(), re.M
     )
+    rows = [(name, *rest) for names, *rest in lines for name in names.split("`, `")]
     assert rows == [(p.change.name, versions(p), p.test) for p in _patches.PATCHES]

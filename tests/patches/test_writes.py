@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import weakref
 
 import pytest
 import torch
@@ -122,39 +123,72 @@ def test_a_gathered_view_as_a_graphs_input_is_right_or_refused(world):
     assert_close(actual, expected)
 
 
+MODES = [contextlib.nullcontext, torch.no_grad, torch.inference_mode]
+
+
+def local_writes(world):
+    """Torch counts only the first, and in inference mode none."""
+    writes = [lambda local: local.add_(1), lambda local: local.data.add_(1)]
+    return writes + [lambda local: local.numpy().fill(3)] * (world.device == "cpu")
+
+
+@pytest.mark.parametrize("mode", MODES)
 @on_ranks(2, paths=ONE_PATH)
-def test_a_gathered_view_after_a_write_to_its_bases_shard(world):
+def test_a_gathered_view_after_a_write_to_its_bases_shard(world, mode):
     fused_gather.enable()
-    x = world.distribute(torch.ones(7, 4), Shard(0))
-    views = x.view(-1), x[1:6][1:]
-    x.mul_(2)
-    assert all(whole(each).eq(2).all() for each in views)
-    x.to_local().add_(1)
-    for each in views:
-        assert_says(error_of(each.sum, kind=RuntimeError), "to_local()", "make the view again")
-    assert whole(x.view(-1)).eq(3).all()
+    for write in local_writes(world):
+        with mode():
+            x = world.distribute(torch.ones(7, 4), Shard(0))
+            x[0, 0] = torch.nan
+            views = x.view(-1)[1:], x[1:6][1:]
+            x.to_local().sum()
+            x.mul_(2)
+            assert all(whole(each).eq(2).all() for each in views)
+            write(x.to_local())
+            for each in views:
+                message = error_of(each.sum, kind=RuntimeError)
+                assert_says(message, "to_local()", "make the view again")
+            assert whole(x.view(-1))[1:].eq(3).all()
 
 
-@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.no_grad])
+@pytest.mark.parametrize("mode", MODES)
 @on_ranks(2, paths=ONE_PATH)
 def test_a_base_after_a_write_to_its_gathered_views_shard(world, mode):
-    def write(x):
+    def function(x):
         x[1:6][1:].to_local().zero_()
         return x + 1
 
+    def assert_refused(*call):
+        assert_says(error_of(*call, kind=RuntimeError), "to_local()", "write to the view itself")
+
     fused_gather.enable()
-    x = world.distribute(torch.ones(7, 4), Shard(0))
     with mode():
-        rows = x[2:5]
-        assert rows.to_local().sum() == x[:3].full_tensor().add_(1).sum() / 2
-        rows += 1
-        x *= 2
-        assert (rows.to_local().sum(), whole(x).sum()) == (48, 80)
-        rows.to_local().zero_()
-        assert whole(rows).sum() == 0
-        assert_says(error_of(x.sum, kind=RuntimeError), "to_local()", "write to the view itself")
-        for each in (write, torch.compile(write, backend="aot_eager", fullgraph=True)):
-            assert_says(error_of(each, x, kind=RuntimeError), "write to the view itself")
+        for write in local_writes(world):
+            x = world.distribute(torch.ones(7, 4), Shard(0))
+            rows, others = x[2:5], x[:3]
+            local = rows.to_local()
+            assert local.sum() == others.full_tensor().add_(1).sum() / 2 == whole(others).sum()
+            rows += 1
+            x *= 2
+            assert (rows.full_tensor().sum(), whole(x).sum(), others.sum().item()) == (48, 80, 32)
+            write(local)
+            assert whole(rows).equal(local)
+            assert_refused(others.sum)
+            write(x[1:].to_local())
+            assert_refused(x.sum)
+        assert_refused(function, x)
+        if mode is not torch.inference_mode:
+            assert_refused(torch.compile(function, backend="aot_eager", fullgraph=True), x)
+
+
+@on_ranks(2, paths=ONE_PATH)
+def test_a_lent_view_is_freed_while_its_base_lives(world):
+    fused_gather.enable()
+    x, y = (world.distribute(torch.ones(7, 4), Shard(0)) for _ in range(2))
+    for next_use in (x.sum, lambda: y[1:].to_local()):
+        memory = weakref.ref(x[1:].to_local().untyped_storage())
+        next_use()
+        assert memory() is None
 
 
 def a_tensor_and_its_view(x):

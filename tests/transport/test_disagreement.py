@@ -1,8 +1,12 @@
 """Ranks that disagree on the staged transport, with no option set."""
 
+import io
+import os
 import re
 import subprocess
 import sys
+import tempfile
+from unittest import mock
 
 import pytest
 import torch
@@ -12,15 +16,17 @@ from torch.distributed.tensor import DTensor, Shard
 
 import fused_gather
 from fused_gather import (
+    _groups,
     all_to_all_ragged,
     gather_matmul,
     gather_unpad,
     matmul_reduce_scatter,
     reduce_scatter_unpad,
 )
-from tests.support.errors import assert_says, common_error
+from tests.patches.scenarios.compiler import other_replay
+from tests.support.errors import assert_says, common_error, error_of
 from tests.support.pipelines import ASYNC_TP, running_on
-from tests.support.programs import ROOT
+from tests.support.programs import ROOT, saved_program
 from tests.support.world import assert_same_bytes, on_ranks
 
 core = pytest.mark.core
@@ -122,6 +128,48 @@ def test_ranks_that_disagree_around_a_matmul(world, fewest_rows):
                 call(8)
             assert_says(common_error(call, 8 - step * world.rank), "8", f"{8 - step}", "No data")
             dist.destroy_process_group(group)
+
+
+@on_ranks(2, paths=STAGED)
+def test_ranks_that_disagree_in_a_lowered_program(world):
+    group = dist.new_group()
+    x = world.data(8 - world.rank)
+    saved = saved_program(lambda x: reduce_scatter_unpad(x, 0, group), x, lowered=True)
+    module = torch.export.load(io.BytesIO(saved)).module()
+    assert_says(common_error(module, x), "[8]", "[7]", "No data was")
+    dist.destroy_process_group(group)
+
+
+@core
+@pytest.mark.slow
+@on_ranks(2, paths=STAGED)
+def test_ranks_that_disagree_in_a_package(world):
+    """It holds torch's collective, as on a GPU. AOTInductor prints an op's error."""
+
+    class Module(torch.nn.Module):
+        def forward(self, x):
+            return reduce_scatter_unpad(x, 0, group)
+
+    group, shapes = dist.new_group(), [{0: torch.export.Dim("s", min=5, max=99)}]
+    program = torch.export.export(Module(), (world.data(9),), dynamic_shapes=shapes)
+    with tempfile.TemporaryDirectory() as folder, open(f"{folder}/errors", "w+") as errors:
+        with mock.patch.object(_groups, "is_plain_collective", return_value=True):
+            torch._inductor.aoti_compile_and_package(program, package_path=f"{folder}/model.pt2")
+        model, stderr = torch._inductor.aoti_load_package(f"{folder}/model.pt2"), os.dup(2)
+        os.dup2(errors.fileno(), 2)
+        try:
+            message = error_of(model, world.data(8 - world.rank), kind=RuntimeError)
+        finally:
+            os.dup2(stderr, 2)
+        errors.seek(0)
+        assert_says(message + errors.read(), "compiled reduce-scatter", "[8]", "[7]", "No data was")
+    dist.destroy_process_group(group)
+
+
+@core
+@on_ranks(2, paths=("stand-in", "cuda"))
+def test_ranks_that_replay_different_cuda_graphs(world):
+    other_replay(world)
 
 
 @core

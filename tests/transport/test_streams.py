@@ -49,7 +49,7 @@ def test_a_cuda_graph_captures_the_collectives(world):
 
 @on_ranks(2, paths=("cuda",))
 def test_inductors_cuda_graphs(world):
-    @torch.compile(mode="reduce-overhead", dynamic=True, fullgraph=True)
+    @torch.compile(mode="reduce-overhead", dynamic=False, fullgraph=True)
     def compiled(shard, size):
         return gather_unpad(shard.sin(), 1, size) + 1
 

@@ -17,7 +17,8 @@ namespace fused_gather::direct {
 struct Hooks {
   void (*check_interrupt)() = nullptr;
   // Has GroupState::close_ledgers(group), and then release(group), called once the group is gone.
-  void (*watch_group)(const std::string& name, const void* group) = nullptr;
+  // For a group that has made a call on a GPU, also has CUDA graphs reported to staged::Capture.
+  void (*watch_group)(const std::string& name, const void* group, bool is_on_gpu) = nullptr;
 };
 inline Hooks hooks;
 

@@ -221,7 +221,7 @@ std::unique_ptr<Transport> connect(const Group& group, bool required) {
       connection.pid() == getpid(), "group '", group.name, "' belongs to process ",
       connection.pid(), ", not to its forked child; run collectives in the parent");
   if (is_new && hooks.watch_group != nullptr) {
-    hooks.watch_group(group.name, group.operator->());
+    hooks.watch_group(group.name, group.operator->(), /*is_on_gpu=*/false);
   }
   return std::make_unique<Direct>(group);
 }

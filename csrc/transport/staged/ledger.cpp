@@ -48,9 +48,16 @@ bool Ledger::is_complete(int64_t total) const {
   return total % (1 << kRankBits) == member_.num_ranks;
 }
 
-void Ledger::add(const Claim& claim, std::shared_ptr<const Description> text, bool is_in_graph) {
-  const uint64_t turn = 2 * backend_->getSequenceNumberForGroup() + is_in_graph;
-  notes_.push_back({turn, claim, std::move(text)});
+void Ledger::note(const Entry& entry) {
+  const std::lock_guard lock(mutex_);
+  if (is_on_) {
+    add(entry);
+  }
+}
+
+void Ledger::add(const Entry& entry) {
+  const uint64_t turn = Digest::of(backend_->getSequenceNumberForGroup(), entry.form);
+  notes_.push_back({turn, entry.claim, entry.text});
   std::string error;
   is_in_first_calls_ &= ++num_calls_ <= kFirstCalls + std::min(num_preludes_, kFirstPreludes);
   if (is_in_first_calls_) {
@@ -80,7 +87,7 @@ Ledger::Batch Ledger::post() {
     balance += note.claim.balance;
   }
   // All digests are odd, so their lowest bit tells nothing.
-  const uint64_t turn = batch.notes.empty() ? 0 : Digest::of(batch.notes.back().turn) >> 1;
+  const uint64_t turn = batch.notes.empty() ? 0 : batch.notes.back().turn >> 1;
   const uint64_t alike = (shared >> 1 << kTurnBits) + turn % (1 << kTurnBits);
   const uint64_t weight = member_.rank == 0 ? 1 - member_.num_ranks : 1;
   const uint64_t hash = (weight * alike + (balance << kTurnBits)) & kHashMask;

@@ -24,15 +24,27 @@ class Ledger {
   static constexpr size_t kBatchCalls = 192;
   static constexpr size_t kDelayCalls = 64;
 
+  struct Description {
+    std::string call;
+    std::string_view remedy;
+  };
+  struct Entry {
+    // 0 for an eager call, 1 for a GraphCall, and a digest of those for a CUDA graph's replay.
+    uint64_t form = 0;
+    Claim claim;
+    std::shared_ptr<const Description> text;
+  };
+
   // The keys' prefix must be the same on all ranks, and new to the store.
   Ledger(const Group& group, at::DeviceType device, std::string prefix);
 
-  // Raises if this call, or an earlier one, does not fit those of the other ranks.
+  // Raises if this call, or an earlier one, does not fit those of the other ranks. The result has
+  // no text if the ledger has stopped comparing.
   template <typename T>
-  void note(const T& call, const Claim& claim) {
+  Entry note(const T& call, const Claim& claim) {
     const std::lock_guard lock(mutex_);
     if (!is_on_) {
-      return;
+      return {};
     }
     // Calls repeat, and describing one takes longer than all else here.
     auto& text = texts_[claim.digest + claim.balance];
@@ -42,20 +54,19 @@ class Ledger {
     if constexpr (std::is_same_v<T, GraphCall>) {
       num_preludes_ += call.is_prelude;
     }
-    add(claim, text, std::is_same_v<T, GraphCall>);
+    const Entry entry{std::is_same_v<T, GraphCall>, claim, text};
+    add(entry);
+    return entry;
   }
+  void note(const Entry& entry);
 
   // For the group's end: the error, if the calls since the last comparison do not fit.
   std::string close() noexcept;
 
  private:
-  struct Description {
-    std::string call;
-    std::string_view remedy;
-  };
   struct Note {
-    // Twice the backend's count of its collectives, plus one for a GraphCall. A peer's graph may
-    // hold calls that it does not note, so only this tells whether two notes can be compared.
+    // A digest of the form and of the backend's count of its collectives. A peer's graph may hold
+    // calls that it does not note, so only this tells whether two notes can be compared.
     uint64_t turn;
     Claim claim;
     std::shared_ptr<const Description> text;
@@ -68,7 +79,7 @@ class Ledger {
     int64_t total = 0;
   };
 
-  void add(const Claim& claim, std::shared_ptr<const Description> text, bool is_in_graph);
+  void add(const Entry& entry);
   Batch post();
   void publish(const Batch& batch);
   // The error, or nothing if the calls fit or some rank did not come.

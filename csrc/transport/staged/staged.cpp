@@ -9,8 +9,8 @@
 #include "transport/group_state.h"
 #include "transport/settings.h"
 #include "transport/staged/buffers.h"
+#include "transport/staged/capture.h"
 #include "transport/staged/finish.h"
-#include "transport/staged/ledger.h"
 #include "transport/staged/uneven.h"
 
 namespace fused_gather::staged {
@@ -153,7 +153,7 @@ at::Tensor execute(
       std::move(works), async);
 }
 
-Ledger& ledger_of(const Group& group, at::DeviceType device) {
+const std::shared_ptr<Ledger>& ledger_of(const Group& group, at::DeviceType device) {
   GroupState& state = group.state();
   const size_t index = device != at::kCPU;
   state.ledger_opened[index].run([&] {
@@ -161,10 +161,18 @@ Ledger& ledger_of(const Group& group, at::DeviceType device) {
     state.ledgers[index] = std::make_shared<Ledger>(
         group, device, prefix.empty() ? "" : c10::str(prefix, "calls/", index, "/"));
     if (!prefix.empty() && direct::hooks.watch_group) {
-      direct::hooks.watch_group(group.name, group.operator->());
+      direct::hooks.watch_group(group.name, group.operator->(), device == at::kCUDA);
     }
   });
-  return *state.ledgers[index];
+  return state.ledgers[index];
+}
+
+template <typename T>
+void note(const Group& group, at::DeviceType device, const T& call, const Claim& claim) {
+  const auto& ledger = ledger_of(group, device);
+  if (const auto entry = ledger->note(call, claim); entry.text && device == at::kCUDA) {
+    Capture::add(ledger, entry);
+  }
 }
 
 class Staged final : public Transport {
@@ -193,7 +201,7 @@ class Staged final : public Transport {
     // The fake backend moves no data, so it would only ever report a mismatch.
     if (!check_setting() || group_.is_fake(device.type())) {
       const typename T::Plan plan = call.plan(group_.member);
-      ledger_of(group_, device.type()).note(call, call.claim(plan, group_.member));
+      note(group_, device.type(), call, call.claim(plan, group_.member));
       return execute(group_, call.input, plan, async);
     }
     // One small exchange, and a second one if that shows a mismatch.
@@ -215,7 +223,7 @@ std::unique_ptr<Transport> make_transport(const Group& group) {
 }
 
 void enter_call(const Group& group, at::DeviceType device, const GraphCall& call) {
-  ledger_of(group, device).note(call, call.claim());
+  note(group, device, call, call.claim());
 }
 
 } // namespace fused_gather::staged

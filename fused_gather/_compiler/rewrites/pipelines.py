@@ -30,11 +30,7 @@ _AS_4D = (aten.unsqueeze.default, 0), (aten.unsqueeze.default, 2)
 
 
 def are_on(device: torch.device) -> bool:
-    return (
-        names.inductor_config._micro_pipeline_tp
-        and (not compiler.is_exporting() or compiler.is_packaging())
-        and symmetric_memory.exists_on(device)
-    )
+    return names.inductor_config._micro_pipeline_tp and symmetric_memory.exists_on(device)
 
 
 def overlap_matmuls(graph: fx.Graph) -> None:

@@ -62,7 +62,7 @@ def checks_shard(graph: Any, rows: Any) -> bool:
 
 
 def _is_entered(graph: Any, node: fx.Node) -> bool:
-    if CALL not in node.meta or graph.aot_mode or graph.fx_wrapper:
+    if CALL not in node.meta:
         return False
     boxes, inputs = names.inductor("ir:TensorBox"), graph.graph_inputs.values()
     given = {x for each in inputs for x in (each.get_size() if type(each) is boxes else [each])}
@@ -84,10 +84,22 @@ def _write(graph: Any, write_kernel: Any, node: fx.Node, code: Any) -> None:
     constants.append(passes.is_ours(node.target))
     rows = [node.meta[_ROWS]] if _ROWS in node.meta else []
     is_part = isinstance(code, names.inductor("codegen.wrapper:SubgraphPythonWrapperCodegen"))
-    if graph.cpp_wrapper:  # through Python, as torch's collective is, which keeps the error
+    if graph.aot_mode or graph.fx_wrapper:
+        _as_kernel(graph, op, [kind, sizes, *constants, rows]).codegen(code)
+    elif graph.cpp_wrapper:  # through Python, as torch's collective is, which keeps the error
         write = code.generate_fallback_kernel_with_runtime_lookup_python
         write("entry", f"torch.ops.{op}", op, [kind, sizes, *constants, rows], [], [])
     elif not (is_part and any(each.free_symbols for each in sizes)):
         shape, own = map(code.codegen_shape_tuple, (sizes, rows))
         code.writeline(f"torch.ops.{op}({kind!r}, {shape}, {repr(constants)[1:-1]}, {own})")
     write_kernel(code)
+
+
+def _as_kernel(graph: Any, op: Any, arguments: list[Any]) -> Any:
+    """A call with no tensors, made too late for the scheduler to move it."""
+    symbolic = functools.partial(graph.sizevars.shape_env.create_symintnode, hint=None)
+    arguments = [
+        list(map(symbolic, each)) if isinstance(each, list) else each for each in arguments
+    ]
+    layout = names.inductor("ir:NoneLayout")(device=None)
+    return names.inductor("ir:FallbackKernel")(layout, op, [], [], lambda *_: (arguments, {}))

@@ -1,4 +1,4 @@
-"""Bugs that torch 2.16 fixed."""
+"""Bugs that torch 2.16 fixed, and hooks that it added."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,3 +14,11 @@ def keep_first_source(original: Callable[..., None], obj: Any, tracer: Any, prox
     original(obj, tracer, proxy)
     if first is not None:
         tracer.sympy_expr_tracker[symbol] = first
+
+
+def call_first(
+    hook: Callable[[Any], None], original: Callable[..., Any], graph: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """For the methods of a CUDA graph."""
+    hook(graph)
+    return original(graph, *args, **kwargs)

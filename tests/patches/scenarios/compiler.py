@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch._dynamo.utils import counters
 from torch._inductor import comm_analysis, scheduler
 from torch._inductor.fx_passes import node_runtime_estimation
@@ -13,6 +14,7 @@ from torch.utils._triton import has_triton_package
 
 import fused_gather
 from fused_gather import _patches, gather_batch, gather_unpad, take_shard
+from tests import stand_in
 from tests.support import pipelines
 from tests.support.compiling import Recorder, calls, last_graph, stop_at
 from tests.support.gpu_codegen import compile_as_on_a_gpu
@@ -28,6 +30,38 @@ def rank_without_rows(world):
 
 
 rank_without_rows.num_ranks = 2
+
+
+def other_replay(world):
+    """Both graphs send the same number of bytes."""
+
+    def call(x):
+        if not stand_in.is_active():
+            return gather_unpad(x, 0, 8, group)
+        # What Inductor's code does. Its gloo waits for the GPU, and so cannot be captured.
+        entry = "gather", [8], 0, x.dtype, False, group.group_name, False, []
+        return torch.ops.fused_gather._enter_call(*entry)
+
+    def replay(graph, times):
+        for _ in range(times):
+            graph.replay()
+
+    group, graphs = dist.new_group(), [torch.cuda.CUDAGraph() for _ in range(2)]
+    shards = [torch.ones(4, device="cuda", dtype=each) for each in (torch.half, torch.bfloat16)]
+    call(shards[0])
+    for graph, shard in zip(graphs, shards, strict=True):
+        with torch.cuda.graph(graph):
+            call(shard)
+    replay(graphs[1], 300)
+    graphs[world.rank].replay()
+    with pytest.raises(ValueError, match=r"rank 0: a replay .* float16.*\n.*rank 1: .* bfloat16"):
+        replay(graphs[0], 255)
+    graphs.clear()  # NCCL's group cannot end before them
+    del graph
+    dist.destroy_process_group(group)
+
+
+other_replay.num_ranks = "2 on the stand-in"
 
 
 def _twice(x):

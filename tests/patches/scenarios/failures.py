@@ -23,6 +23,7 @@ FAILURES = {
     "rank_without_rows": '^AssertionError: .*at assert "fused_gather::_reduce_scatter" in',
     "pickled_result": "^AssertionError: .*at assert result.completed",
     "negative_view": _WRONG_VALUES,
+    "other_replay": "^Failed: DID NOT RAISE",
     "gather": _ON_PARITY,
     "reduce_scatter": _ON_PARITY,
     "all_to_all": _ON_PARITY,
