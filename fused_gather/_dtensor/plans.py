@@ -13,7 +13,8 @@ from fused_gather._dtensor.call import Call
 from fused_gather._torch import names
 
 _LONG, _LATENCY_OUTWEIGHED = 1 << 40, 1 << 20
-_assumes_long = contextvars.ContextVar("assumes_long", default=False)
+# While we plan for long tensors: whether costs follow their sizes. Otherwise None.
+_weighs_sizes: contextvars.ContextVar[bool | None] = contextvars.ContextVar("weighs", default=None)
 
 
 def make(plan: Callable[[], Any], call: Call) -> Any:
@@ -47,11 +48,10 @@ def _is_searched(op: Any) -> bool:
 def _with_few_guards(plan: Callable[[], Any], inputs: list[DTensor]) -> Any:
     """Torch guards that a dim is as long as the mesh for every plan that it considers. If the best
     of all plans passes that test, it is also the best of those that do."""
-    token = _assumes_long.set(True)
-    try:
-        best = plan()
-    finally:
-        _assumes_long.reset(token)
+    # Symbolic costs take a sixth of a model's tracing, and a plan that sends nothing needs none.
+    best = _for_long_tensors(plan, weighs_sizes=False)
+    if _may_send(best, inputs):
+        best = _for_long_tensors(plan, weighs_sizes=True)
     moved = getattr(best, "redistribute_schema", None)
     for spec in moved.args_spec if moved else inputs:
         for dim, over in specs.splits_of(spec).items():
@@ -60,10 +60,29 @@ def _with_few_guards(plan: Callable[[], Any], inputs: list[DTensor]) -> Any:
     return best
 
 
+def _for_long_tensors(plan: Callable[[], Any], weighs_sizes: bool) -> Any:
+    token = _weighs_sizes.set(weighs_sizes)
+    try:
+        return plan()
+    finally:
+        _weighs_sizes.reset(token)
+
+
+def _may_send(plan: Any, inputs: list[DTensor]) -> bool:
+    if not getattr(plan, "needs_redistribute", False):
+        return False
+    wanted = getattr(plan.redistribute_schema, "args_spec", ())
+    return len(wanted) != len(inputs) or not all(
+        p == q or p.is_replicate()
+        for each, spec in zip(inputs, wanted, strict=True)
+        for p, q in zip(each.placements, spec.placements, strict=False)
+    )
+
+
 def is_shardable(
     original: Callable[..., bool], shape: Sequence[int], *args: Any, **kwargs: Any
 ) -> bool:
-    if _assumes_long.get():
+    if _weighs_sizes.get() is not None:
         shape = [_LONG if names.is_symbolic(s) and names.has_hint(s) else s for s in shape]
     return original(shape, *args, **kwargs)
 
@@ -71,7 +90,9 @@ def is_shardable(
 def weigh_bytes(original: Callable[[Any], Any], spec: Any) -> Any:
     """Torch weighs a collective's bytes against its latency, and guards on the length at which they
     tie. Any plan is right at all lengths, so we take the one for long ones."""
-    return original(spec) * (_LATENCY_OUTWEIGHED if _assumes_long.get() else 1)
+    if (weighs_sizes := _weighs_sizes.get()) is None:
+        return original(spec)
+    return original(spec) * _LATENCY_OUTWEIGHED if weighs_sizes else _LONG
 
 
 def hash_apart(original: Callable[[Any], int], spec: Any) -> int:
