@@ -4,6 +4,8 @@ PYTHON ?= python3
 VENV := .venv-$(TORCH)
 BIN := $(VENV)/bin
 CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
+# uv installs no bytecode, so each new process would compile torch's sources again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow sweep census lint format bench gpu
 

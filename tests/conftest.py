@@ -28,7 +28,6 @@ _running = {}
 
 
 def pytest_addoption(parser):
-    parser.addoption("--part", default="0/1", help="K/N: of every N tests, run only number K")
     parser.addoption(
         "--one-world",
         action="store_true",
@@ -46,12 +45,8 @@ def _in_further_worlds(items):
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    """After `-m` and `-k`. Tests marked `core` are in every part."""
-    part, num_parts = map(int, config.getoption("part").split("/"))
-    others = [each for each in items if not each.get_closest_marker("core")]
-    left_out = {each for index, each in enumerate(others) if index % num_parts != part}
-    if config.getoption("one_world"):
-        left_out |= _in_further_worlds(items)
+    """After `-m` and `-k`."""
+    left_out = _in_further_worlds(items) if config.getoption("one_world") else set()
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [each for each in items if each not in left_out]
 

@@ -53,7 +53,7 @@ class Watch:
         self.renew()
 
     def renew(self) -> None:
-        self._version = version_of(self.local)
+        self._count = version_of(self.local)
         self.values = _bytes_of(self.local) if self._compares else None
 
     def keep_values(self) -> None:
@@ -61,7 +61,7 @@ class Watch:
             self._compares, self.values = True, _bytes_of(self.local)
 
     def is_written(self) -> bool:
-        if version_of(self.local) != self._version:
+        if version_of(self.local) != self._count:
             return True
         if self.values is None or (now := _bytes_of(self.local)) is None:
             return False

@@ -63,7 +63,10 @@ def train_feed_forward(world, compiled, leading, size, width=16, tolerance=1e-4)
 
 @pytest.mark.parametrize(
     "leading",
-    [pytest.param((3,), marks=pytest.mark.core), pytest.param((1,), marks=slow), ()],
+    [
+        pytest.param((3,), marks=pytest.mark.core),
+        *(pytest.param(x, marks=slow) for x in [(1,), ()]),
+    ],
     ids=str,
 )
 @on_ranks(2, paths=("staged", "cuda"))

@@ -62,9 +62,8 @@ def random_program(seed):
     return program
 
 
-@pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(s, marks=pytest.mark.slow) for s in range(1, 3))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
 @on_ranks(2, paths=("staged", "cuda"))
 def test_random_programs(world, seed):
     shapes = (2, 21 - world.rank, 64), (2, 41, 4), (64, 4)

@@ -238,7 +238,7 @@ STEPS = [
 
 
 @pytest.mark.parametrize(
-    "seed", [0, 1, *(pytest.param(s, marks=pytest.mark.slow) for s in range(2, 6))]
+    "seed", [0, *(pytest.param(s, marks=pytest.mark.slow) for s in range(1, 6))]
 )
 @on_ranks(2, paths=("staged",))
 def test_random_chains(world, seed):

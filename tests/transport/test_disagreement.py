@@ -166,9 +166,9 @@ def test_ranks_that_disagree_in_a_package(world):
     dist.destroy_process_group(group)
 
 
-@core
-@on_ranks(2, paths=("stand-in", "cuda"))
+@on_ranks(2, paths=("cuda",))
 def test_ranks_that_replay_different_cuda_graphs(world):
+    """tests/patches/test_table.py runs it on the stand-in."""
     other_replay(world)
 
 
