@@ -156,7 +156,7 @@ TORCH_LIBRARY_FRAGMENT(fused_gather, m) {
   m.def(
       "_enter_call(str kind, SymInt[] shape, int dim, ScalarType dtype, bool is_on_cpu, "
       "str group_name, bool is_prelude, SymInt[] shard_rows) -> ()",
-      torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, enter_call));
+      boxed(c10::DispatchKey::CompositeExplicitAutograd, enter_call));
   define(m, "_pack", "Tensor tensor, int dim, int num_ranks, SymInt slot_numel", pack);
   define(
       m, "_pack_shards", "Tensor tensor, int dim, SymInt rows, SymInt slot_numel, str group_name",

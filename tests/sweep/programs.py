@@ -57,10 +57,17 @@ def move(tensor, dim):
     return tensor.clone()
 
 
-def as_function(lines):
+def as_function(lines, reads_shards=False):
+    """Shards that are only read, after each line, must change nothing."""
+    held = []
+
+    def read(values):
+        held.extend(each.to_local() for each in values.values() if isinstance(each, DTensor))
+
     names = [line.partition(" = ")[0] for line in lines if " = " in line]
+    lines = [f"{line}; read(locals())" for line in lines] if reads_shards else lines
     body = ["v0, v1 = x * 1, y * 1", *lines, f"return [v0, v1, {', '.join(names)}]"]
-    scope = {"torch": torch, "move": move}
+    scope = {"torch": torch, "move": move, "read": read}
     exec("def program(x, y, at):\n    " + "\n    ".join(body), scope)
     return scope["program"]
 
@@ -121,7 +128,7 @@ def check(world, seed, compiled):
         choose.choices(options, k=ndim)
         for options in (shards, [*shards, Replicate(), Partial()], [Replicate()])
     ]
-    function = as_function(lines)
+    function = as_function(lines, reads_shards=not compiled and seed % 2)
     _, expected = outcome(function, inputs, has_grad)
     if compiled:
         torch.compiler.reset()
@@ -132,8 +139,9 @@ def check(world, seed, compiled):
             dynamic=choose.random() < 0.7,
         )
     try:
-        ours = [placed(world, x, *where) for x, where in zip(inputs, placements, strict=True)]
-        values, actual = outcome(function, ours, has_grad)
+        with torch.inference_mode(not (compiled or has_grad or seed % 3)):
+            ours = [placed(world, x, *where) for x, where in zip(inputs, placements, strict=True)]
+            values, actual = outcome(function, ours, has_grad)
         assert_close(actual, expected, atol=1e-3, rtol=1e-3)
         if world.rank == 0:  # alone, as a script logs
             for value, wanted in zip(values, expected, strict=False):

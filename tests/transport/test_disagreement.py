@@ -144,7 +144,7 @@ def test_ranks_that_disagree_in_a_lowered_program(world):
 @pytest.mark.slow
 @on_ranks(2, paths=STAGED)
 def test_ranks_that_disagree_in_a_package(world):
-    """It holds torch's collective, as on a GPU. AOTInductor prints an op's error."""
+    """It holds torch's collective, as on a GPU. Older versions of torch only print the message."""
 
     class Module(torch.nn.Module):
         def forward(self, x):

@@ -102,4 +102,4 @@ def _as_kernel(graph: Any, op: Any, arguments: list[Any]) -> Any:
         list(map(symbolic, each)) if isinstance(each, list) else each for each in arguments
     ]
     layout = names.inductor("ir:NoneLayout")(device=None)
-    return names.inductor("ir:FallbackKernel")(layout, op, [], [], lambda *_: (arguments, {}))
+    return names.inductor("ir:FallbackKernel")(layout, op, [], [], lambda *_: ((*arguments,), {}))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fused_gather._compiler.rewrites import rows
-from fused_gather._compiler.safety import ledger, passes
+from fused_gather._compiler.safety import ledger, packages, passes
 from fused_gather._ops import ops
 from fused_gather._torch import names
 
@@ -30,6 +30,7 @@ def keep_ranks_in_step(original: Callable[..., Any], nodes: list[Any], *args: An
             for name in first.get_buffer_names():
                 second.add_fake_dep(names.inductor("dependencies:WeakDep")(name, result, True))
         ledger.enter_calls(graph, sending)
+        packages.stop_at_errors(graph)
         if graph.sizevars.shape_env.var_to_range:
             _fuse_without_guards(graph, nodes)
         if sending and names.inductor_config.triton.cudagraphs and _may_differ_by_rank(graph):
