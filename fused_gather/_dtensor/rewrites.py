@@ -1,5 +1,6 @@
 """Calls that some versions of torch plan wrongly, as equal ones that they plan rightly."""
 
+import functools
 from typing import Any
 
 import torch
@@ -17,6 +18,19 @@ _MASK_DTYPES = torch.bool, torch.uint8
 PUTS = aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default
 # Torch 2.11 gives a shard a global index in most of these, and reuses a plan for other padding.
 MISPLANNED = {*PUTS, aten.index_add.default, aten.index_add_.default, aten.constant_pad_nd.default}
+
+
+def is_composite(op: Any) -> bool:
+    """Autograd decomposes these, but not in inference mode. Torch would then plan some itself,
+    `expand_as` wrongly, and none would meet the rules for its parts."""
+    keys = names.DispatchKey
+    has_kernel = functools.partial(names.has_native_kernel, op.name())
+    is_aten = op.namespace == "aten" and names.has_native_op(op.name())
+    return is_aten and has_kernel(keys.CompositeImplicitAutograd) and not has_kernel(keys.CPU)
+
+
+def decompose(call: Call) -> Any:
+    return call.op.decompose(*call.args, **call.kwargs)
 
 
 def _masks(call: Call) -> list[torch.Tensor]:
@@ -113,6 +127,21 @@ def divides_by_terms(call: Call) -> bool:
 
 def sum_up_divisor(call: Call) -> Any:
     return call.again(other=specs.gather(call.args[1], []))
+
+
+def unlike_terms(call: Call) -> set[int]:
+    """The operands that torch plans to turn into another kind of partial value, which it cannot."""
+    return {
+        id(x)
+        for x, spec in (call.moves if call.plan is not None else ())
+        for p, q in zip(getattr(x, "placements", ()), spec.placements, strict=False)
+        if p.is_partial() and q.is_partial() and p != q
+    }
+
+
+def sum_up_unlike_terms(call: Call) -> Any:
+    unlike = unlike_terms(call)
+    return call.again_on(lambda x: specs.gather(x, []) if id(x) in unlike else x)
 
 
 def keeps_dims(call: Call) -> bool:

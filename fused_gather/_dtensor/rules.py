@@ -59,6 +59,7 @@ RULES = [
     Rule(COMPOSITES, linear.is_local, linear.on_own_shard),
 
     _each_call({sequences.OP}, sequences.is_split_call, sequences.run_call),
+    _each_call(rewrites.is_composite, always, rewrites.decompose),
 
     # Which operands may meet, and which share memory.
     _each_call(scalars.READS, scalars.is_apart, scalars.run_on_values),
@@ -117,6 +118,7 @@ RULES = [
     Rule(randomness.is_random, randomness.is_drawn_by_shard, fallback.run_whole_and_shard),
     Rule(rewrites.is_squeeze, writes.changes_shape, writes.reshape_in_place),
     Rule(writes.is_write, writes.moves_target, fallback.run_whole),
+    Rule(_any, rewrites.unlike_terms, rewrites.sum_up_unlike_terms),
     Rule(_is_view, views.moves_shards, views.view_moved_copy),
     Rule(_VIEWS, views.merges_uneven_pieces, fallback.run_whole),
     Rule(empty_shards.may_refuse, empty_shards.meets_one, fallback.run_whole_and_shard),

@@ -34,12 +34,17 @@ def splits_of(spec: Any) -> dict[int, list[int]]:
 
 def empty_dims(spec: Any) -> list[int]:
     """Those along which some rank may hold no rows."""
-    return [
-        dim
-        for dim, over in splits_of(spec).items()
-        # A symbolic length has this guard already.
-        if has_shard_under(2 if names.is_symbolic(size := spec.shape[dim]) else 1, size, over)
+    lengths = [(dim, spec.shape[dim], over) for dim, over in splits_of(spec).items()]
+    for dim, over in mesh_dims_of(spec.placements, spec.ndim).items():
+        # A _StridedShard splits each of several pieces.
+        if strided := [at for at in over if isinstance(spec.placements[at], names.StridedShard)]:
+            pieces = max(spec.placements[at].split_factor for at in strided)
+            lengths.append((dim, spec.shape[dim] // pieces, [*map(spec.device_mesh.size, strided)]))
+    # A symbolic length has this guard already.
+    empty = [
+        d for d, s, over in lengths if has_shard_under(2 if names.is_symbolic(s) else 1, s, over)
     ]
+    return sorted(set(empty))
 
 
 def uneven_dims(tensor: DTensor, dims: Collection[int]) -> list[int]:

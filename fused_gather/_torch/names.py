@@ -156,6 +156,8 @@ OpSchema = find("torch.distributed.tensor._op_schema:OpSchema")
 OutputSharding = find("torch.distributed.tensor._op_schema:OutputSharding")
 redistribute_local_tensor = find("torch.distributed.tensor._redistribute:redistribute_local_tensor")
 correct_aliasing = find("torch.utils._python_dispatch:return_and_correct_aliasing")
+has_native_op = find("torch._C:_dispatch_has_kernel")
+has_native_kernel = find("torch._C:_dispatch_has_kernel_for_dispatch_key")
 storage_use_count = find("torch._C:_storage_Use_Count")
 check_linalg_errors = find("torch:ops.aten._linalg_check_errors.default")
 mesh_resources = find("torch.distributed.device_mesh:_mesh_resources")
@@ -167,6 +169,7 @@ OF_DTENSOR = (
     *(OutputSharding, redistribute_local_tensor, correct_aliasing, mesh_resources, wrap_or_wait),
     *(FakeTensor, FunctionalTensor, AsyncCollectiveTensor, are_we_tracing, are_transforms_active),
     *(current_autograd_node, next_sequence_number, current_fx_node, function_modes),
+    *(has_native_op, has_native_kernel),
     *(is_key_excluded, storage_use_count, disable_current_modes, DisableFuncTorch, SetExcluded),
     *(saved_tensors_hooks, push_saved_tensors_hooks, pop_saved_tensors_hooks),
 )

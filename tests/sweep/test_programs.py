@@ -1,7 +1,12 @@
-"""A seeded slice of the random programs of programs.py."""
+"""A seeded slice of the random programs of programs.py, and the faults that others have shown."""
 
 import pytest
+import torch
+from torch.distributed.tensor import Shard
+from torch.testing import assert_close
 
+import fused_gather
+from tests.support.models import whole
 from tests.support.world import on_ranks
 from tests.sweep.programs import check_seeds
 
@@ -10,6 +15,32 @@ from tests.sweep.programs import check_seeds
 @on_ranks(2, slow=(3, 4), paths=("staged",))
 def test_eager(world):
     check_seeds(range(100 * world.size, 100 * world.size + 120 // world.size), compiled=False)
+
+
+@pytest.mark.core
+@on_ranks(2, paths=("staged",))
+def test_programs_that_stock_torch_plans_wrongly(world):
+    """In inference mode, where composite ops reach DTensor whole."""
+    fused_gather.enable()
+    for rows, program in [
+        (5, lambda x, y: y.expand_as(x) + 1),
+        (5, lambda x, y: x.flatten(0, 1) * 2),
+        (5, lambda x, y: y.view(-1).argmax(0)),
+        (6, lambda x, y: y.sum().copy_(x.mean())),
+    ]:
+        with torch.inference_mode():
+            inputs = world.data(rows, 3), world.data(rows, 3, seed=1)
+            actual = program(*map(world.distribute, inputs, [Shard(0), Shard(1)]))
+            assert_close(whole(actual), program(*inputs))
+
+
+@on_ranks(3, paths=("staged",))
+def test_a_flat_view_that_leaves_a_rank_empty(world):
+    fused_gather.enable()
+    full = world.data(3, 7, 2)
+    flat = world.distribute(full, Shard(2)).view(-1)
+    for reduce in (torch.max, torch.amin, torch.argmax, torch.mean, torch.var, torch.norm):
+        assert_close(whole(reduce(flat)), reduce(full))
 
 
 @pytest.mark.slow
