@@ -34,10 +34,19 @@ def takes_minutes(call: Call) -> bool:
     return len(call.inputs) > 2 and _is_searched(call.op) and is_symbolic(call)
 
 
+def is_guessed_for_pieces(call: Call) -> bool:
+    """The search runs on a mesh of one rank, where a _StridedShard's pieces are still in order."""
+    return any(map(specs.has_pieces, call.inputs)) and _lacks_strategy(call.op)
+
+
 def _is_searched(op: Any) -> bool:
-    """Whether we trace an op that has no strategy. Torch then traces its decomposition at every
-    mix of placements, which is slow for symbolic inputs, and must stay out of the graph."""
-    if op.namespace != "aten" or not names.are_we_tracing():
+    """That is slow for symbolic inputs, and must stay out of the graph."""
+    return names.are_we_tracing() and _lacks_strategy(op)
+
+
+def _lacks_strategy(op: Any) -> bool:
+    """Torch then searches for one, by running the op's decomposition at every mix of placements."""
+    if op.namespace != "aten":
         return False
     planner = DTensor._op_dispatcher.sharding_propagator
     tables = planner.op_strategy_funcs, planner.op_single_dim_strategy_funcs, planner.op_to_rules

@@ -69,7 +69,7 @@ def mean(tensor: DTensor, dims: list[int], keepdim: Any = False, dtype: Any = No
 
 def search(call: Call) -> Any:
     tensor, given, dims = call.args[0], call.given, _reduced_dims(call)
-    if any(isinstance(p, names.StridedShard) for p in tensor.placements):  # which torch refuses
+    if specs.has_pieces(tensor):  # which torch refuses
         tensor = specs.gather(tensor)
     split = [dim for dim in specs.splits_of(tensor) if dim in dims]
     if empty := [dim for dim in specs.empty_dims(tensor) if dim in dims]:

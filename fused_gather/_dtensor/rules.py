@@ -94,6 +94,7 @@ RULES = [
     Rule(writes.is_nonlinear, writes.is_to_partial_sum, fallback.run_whole),
     Rule(_VIEWS, views.merges_symbolic_length, fallback.run_whole),
     Rule(_VIEWS, views.leaves_shards_whole, views.keep_shards),
+    Rule(views.COMPLEX, views.is_of_pieces, fallback.run_whole),
     Rule(views.SLICES, views.is_whole_slice, views.skip_slice),
     Rule(views.is_pointwise, views.broadcasts_a_shard, views.gather_broadcast_rows),
     Rule({aten.mean.default, aten.mean.dim}, reductions.is_uneven, reductions.average),
@@ -110,6 +111,7 @@ RULES = [
     Rule(rewrites.may_count, rewrites.counts, fallback.run_whole),
     Rule(rewrites.MISPLANNED if TORCH_VERSION < (2, 12) else (), always, fallback.run_whole),
     Rule(fallback.serves, plans.takes_minutes, fallback.run_whole),
+    Rule(fallback.serves, plans.is_guessed_for_pieces, fallback.run_whole),
 
     # What torch's plan would get wrong, or lacks.
     Rule(attention.is_attention, attention.lacks_ring, attention.refuse),
@@ -121,6 +123,7 @@ RULES = [
     Rule(_any, rewrites.unlike_terms, rewrites.sum_up_unlike_terms),
     Rule(_is_view, views.moves_shards, views.view_moved_copy),
     Rule(_VIEWS, views.merges_uneven_pieces, fallback.run_whole),
+    Rule(_VIEWS, views.miscounts_pieces, fallback.run_whole),
     Rule(empty_shards.may_refuse, empty_shards.meets_one, fallback.run_whole_and_shard),
     Rule(scalars.TESTS, scalars.leaves_terms, scalars.sum_up_result),
 ]

@@ -32,11 +32,15 @@ def splits_of(spec: Any) -> dict[int, list[int]]:
     return {dim: [spec.device_mesh.size(each) for each in over] for dim, over in splits.items()}
 
 
+def has_pieces(spec: Any) -> bool:
+    """Whether a dim consists of several pieces, each of which is split: a _StridedShard."""
+    return any(isinstance(p, names.StridedShard) for p in spec.placements)
+
+
 def empty_dims(spec: Any) -> list[int]:
     """Those along which some rank may hold no rows."""
     lengths = [(dim, spec.shape[dim], over) for dim, over in splits_of(spec).items()]
     for dim, over in mesh_dims_of(spec.placements, spec.ndim).items():
-        # A _StridedShard splits each of several pieces.
         if strided := [at for at in over if isinstance(spec.placements[at], names.StridedShard)]:
             pieces = max(spec.placements[at].split_factor for at in strided)
             lengths.append((dim, spec.shape[dim] // pieces, [*map(spec.device_mesh.size, strided)]))

@@ -16,13 +16,13 @@ from fused_gather._torch import names
 aten = torch.ops.aten
 
 SLICES = aten.slice.Tensor, aten.slice_backward.default
+COMPLEX = aten.view_as_real.default, aten.view_as_complex.default
 
 
 def _meta_of_view(call: Call) -> Any:
     """The result's shape and strides, or None unless the view is ours to plan."""
     tensor = call.args[0]
-    is_strided = any(isinstance(p, names.StridedShard) for p in tensor.placements)
-    if is_strided or not any(map(names.is_symbolic, tensor.shape)):
+    if specs.has_pieces(tensor) or not any(map(names.is_symbolic, tensor.shape)):
         return None
     schema = names.OpSchema(call.op, (tensor._spec, call.args[1]), {})
     return tensor._op_dispatcher.sharding_propagator._propagate_tensor_meta_non_cached(schema)
@@ -90,6 +90,38 @@ def merges_uneven_pieces(call: Call) -> bool:
 
 def _rows_of_piece(spec: Any, placement: Any) -> int:
     return spec.shape[placement.dim] // getattr(placement, "split_factor", 1)
+
+
+def miscounts_pieces(call: Call) -> bool:
+    """A view keeps the order of elements, and so the number of pieces that a mesh dim splits. Torch
+    can put a _StridedShard's on any dim whose length is near that number."""
+    tensor, result = call.args[0], call.plan.output_spec
+    if not specs.has_pieces(tensor):
+        return False
+    for at, after in enumerate(result.placements):
+        if isinstance(after, Shard | names.StridedShard):
+            counts = [_count_pieces(each, at) for each in (tensor, result)]
+            is_whole = result.shape[after.dim] % getattr(after, "split_factor", 1) == 0
+            if not (
+                names.guard_or_false(is_whole) and names.guard_or_false(counts[0] == counts[1])
+            ):
+                return True
+    return False
+
+
+def _count_pieces(spec: Any, mesh_dim: int) -> Any:
+    """In the shard that the mesh dims before it leave, if those split evenly."""
+    placement, earlier = spec.placements[mesh_dim], enumerate(spec.placements[:mesh_dim])
+    if not isinstance(placement, Shard | names.StridedShard):
+        return None
+    outer = [at for at, p in earlier if getattr(p, "dim", placement.dim) < placement.dim]
+    count = math.prod(spec.shape[: placement.dim]) // math.prod(map(spec.device_mesh.size, outer))
+    return count * getattr(placement, "split_factor", 1)
+
+
+def is_of_pieces(call: Call) -> bool:
+    """Torch can take the real and the imaginary parts for a _StridedShard's pieces."""
+    return specs.has_pieces(call.args[0])
 
 
 def moves_shards(call: Call) -> bool:

@@ -52,9 +52,15 @@ def outcome(function, arguments):
     return results, [x.full_tensor() if isinstance(x, DTensor) else x for x in gradients]
 
 
-def cases_of(op, num_ranks, count, is_complex):
+def rows_of_piece(size):
+    """For a dim that is made by merging two: those of the second, and odd if they can be."""
+    divisors = [rows for rows in range(2, size) if size % rows == 0]
+    return min(divisors, key=lambda rows: (rows % 2 == 0, -rows), default=1)
+
+
+def cases_of(op, num_ranks, count, variant):
     """Samples with a dim to shard, of as many different lengths as there are."""
-    dtypes = [torch.cfloat] if is_complex else [torch.float32, torch.int64, torch.cfloat]
+    dtypes = [torch.cfloat] if variant == "complex" else [torch.float32, torch.int64, torch.cfloat]
     dtypes = [dtype for dtype in dtypes if op.supports_dtype(dtype, "cpu")]
     found = {}
     torch.manual_seed(0)
@@ -69,26 +75,30 @@ def cases_of(op, num_ranks, count, is_complex):
                 for dim, size in enumerate(tensors[0].shape):
                     found.setdefault(size, []).append((arguments, dim))
     choose = random.Random(op.full_name)
-    lists = [
-        choose.sample(found[size], len(found[size]))
-        for size in sorted(found, key=lambda size: (size % num_ranks == 0, size != 5, size))
-    ]
+    sizes = sorted(found, key=lambda size: (size % num_ranks == 0, size != 5, size))
+    if variant == "flattened":
+        sizes.sort(key=lambda size: (rows_of_piece(size) == 1, rows_of_piece(size) % 2 == 0))
+    lists = [choose.sample(found[size], len(found[size])) for size in sizes]
     turns = itertools.chain.from_iterable(itertools.zip_longest(*lists))
     return [(*case, choose.random() < 0.5) for case in itertools.islice(filter(None, turns), count)]
 
 
-def sharded(world, arguments, dim, all_alike):
+def sharded(world, arguments, dim, all_alike, variant):
     first = tensors_in(arguments)[0]
 
     def place(x):
         is_alike = x is first or (all_alike and x.shape[: dim + 1] == first.shape[: dim + 1])
-        local = world.distribute(x.detach().clone(), Shard(dim) if is_alike else Replicate())
+        if is_alike and variant == "flattened":  # a _StridedShard, where torch has a plan
+            pieces = x.detach().unflatten(dim, (-1, rows_of_piece(x.size(dim)))).contiguous()
+            local = world.distribute(pieces, Shard(dim + 1)).flatten(dim, dim + 1).clone()
+        else:
+            local = world.distribute(x.detach().clone(), Shard(dim) if is_alike else Replicate())
         return local.requires_grad_(x.requires_grad)
 
     return pytree.tree_map_only(torch.Tensor, place, arguments)
 
 
-def verdict_of(world, op, arguments, dim, all_alike, compiled):
+def verdict_of(world, op, arguments, dim, all_alike, compiled, variant):
     scope = Scope(world.mesh)  # as in a model's forward pass
 
     def function(args, kwargs):
@@ -108,7 +118,7 @@ def verdict_of(world, op, arguments, dim, all_alike, compiled):
         torch.compiler.reset()
         function = torch.compile(function, dynamic=True, backend="aot_eager")
     try:
-        actual = outcome(function, sharded(world, arguments, dim, all_alike))
+        actual = outcome(function, sharded(world, arguments, dim, all_alike, variant))
     except Exception as error:
         try:  # torch cannot compile some ops at a symbolic shape at all
             outcome(function, pytree.tree_map_only(torch.Tensor, copy, arguments))
@@ -128,16 +138,16 @@ def _start():
     logging.disable(logging.CRITICAL)
 
 
-def check(name, compiled, count, is_complex):
+def check(name, compiled, count, variant):
     """For each case, what it was, this rank's verdict and why. Raises if the ranks part ways."""
     _start()
     fused_gather.enable()
     world, op, verdicts = World(dist.get_world_size(), "staged"), OPS[name], []
     store = dist.distributed_c10d._get_default_store()
-    for arguments, dim, all_alike in cases_of(op, world.size, count, is_complex):
+    for arguments, dim, all_alike in cases_of(op, world.size, count, variant):
         shapes = [list(x.shape) for x in tensors_in(arguments)]
         what = f"{shapes}, dim {dim} of {'all' if all_alike else 'the first'}"
-        verdict, why = verdict_of(world, op, arguments, dim, all_alike, compiled)
+        verdict, why = verdict_of(world, op, arguments, dim, all_alike, compiled, variant)
         keys = [f"sweep {turn} {rank}" for turn in [next(_turns)] for rank in range(world.size)]
         store.set(keys[world.rank], verdict)
         try:  # a rank that has raised may have left its peers in a collective

@@ -16,17 +16,12 @@ from tests.sweep.refusals import is_known
 WORST_FIRST = "splits", "wrong", "raises", "refused", "right", "skipped"
 
 
-def sweep(choose, num_ranks, compiled, count, is_complex=False):
+def sweep(choose, num_ranks, compiled, count, variant=None):
     """Yields each chosen op's name, its worst verdict, and the case that it is for."""
     ranks = Ranks(num_ranks)
     try:
         for name in choose(ranks.run(_call_names)[0]):
-            arguments = {
-                "name": name,
-                "compiled": compiled,
-                "count": count,
-                "is_complex": is_complex,
-            }
+            arguments = {"name": name, "compiled": compiled, "count": count, "variant": variant}
             try:
                 results = ranks.run(_call_check, arguments, {"FUSED_GATHER_TRANSPORT": "staged"})
             except AssertionError as error:
@@ -66,7 +61,11 @@ def main():
     parser.add_argument("--ranks", nargs="+", type=int, default=[2, 4])
     parser.add_argument("--modes", nargs="+", default=["eager", "compiled"])
     parser.add_argument("--cases", type=int, help="for each op: 8 eager ones, or 1 compiled")
-    parser.add_argument("--complex", action="store_true", help="take complex samples")
+    parser.add_argument(
+        "--variant",
+        choices=["complex", "flattened"],
+        help="take complex samples, or shard the second of two dims and merge them",
+    )
     args = parser.parse_args()
     multiprocessing.set_forkserver_preload([*PRELOADED, "tests.sweep.cases"])
     failed = False
@@ -74,7 +73,7 @@ def main():
         for num_ranks in args.ranks:
             counts, count = collections.Counter(), args.cases or (8 if mode == "eager" else 1)
             chosen = lambda every: [x for x in every if not args.ops or x in args.ops]  # noqa: E731
-            verdicts = sweep(chosen, num_ranks, mode == "compiled", count, args.complex)
+            verdicts = sweep(chosen, num_ranks, mode == "compiled", count, args.variant)
             for name, verdict, case in verdicts:
                 counts[verdict] += 1
                 print(f"{name}: {verdict}", file=sys.stderr, flush=True)

@@ -34,15 +34,6 @@ def test_programs_that_stock_torch_plans_wrongly(world):
             assert_close(whole(actual), program(*inputs))
 
 
-@on_ranks(3, paths=("staged",))
-def test_a_flat_view_that_leaves_a_rank_empty(world):
-    fused_gather.enable()
-    full = world.data(3, 7, 2)
-    flat = world.distribute(full, Shard(2)).view(-1)
-    for reduce in (torch.max, torch.amin, torch.argmax, torch.mean, torch.var, torch.norm):
-        assert_close(whole(reduce(flat)), reduce(full))
-
-
 @pytest.mark.slow
 @on_ranks(2, 3, 4, paths=("staged",))
 def test_compiled(world):

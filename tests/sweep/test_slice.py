@@ -12,8 +12,11 @@ ONCE_WRONG = ["any", "item", "nn.functional.conv1d", "nn.functional.cosine_embed
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("compiled", "num_ranks", "size"), [(False, 4, 20), (True, 2, 8)])
-def test_each_op_is_right_or_refused(compiled, num_ranks, size, capsys):
+@pytest.mark.parametrize(
+    ("compiled", "num_ranks", "size", "variant"),
+    [(False, 4, 20, None), (False, 3, 20, "flattened"), (True, 2, 8, None)],
+)
+def test_each_op_is_right_or_refused(compiled, num_ranks, size, variant, capsys):
     # The commit's content, so that a rebase that changes nothing keeps its slice.
     seed = os.environ.get("SWEEP_SEED") or output_of("git", "rev-parse", "HEAD:", cwd=ROOT)[:12]
     with capsys.disabled():
@@ -22,6 +25,6 @@ def test_each_op_is_right_or_refused(compiled, num_ranks, size, capsys):
     def choose(names):
         return [*random.Random(f"{seed} {num_ranks}").sample(sorted(names), size), *ONCE_WRONG]
 
-    found = list(sweep(choose, num_ranks, compiled, count=1 if compiled else 2))
+    found = list(sweep(choose, num_ranks, compiled, 1 if compiled else 2, variant))
     assert [each for each in found if each[1] in ("splits", "wrong", "raises")] == []
     assert sum(verdict == "right" for _, verdict, _ in found) > size / 2
