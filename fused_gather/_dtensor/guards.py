@@ -131,7 +131,9 @@ FIX_SIZES = {
 
 
 def has_symbolic_derivative(call: Call) -> bool:
-    return plans.is_symbolic(call) and any(each.requires_grad for each in call.inputs)
+    """Not in a backward pass, such as that of `abs`, where a size must stay as it is."""
+    is_recorded = torch.is_grad_enabled() and any(each.requires_grad for each in call.inputs)
+    return is_recorded and plans.is_symbolic(call)
 
 
 def fix_sizes(call: Call) -> Any:

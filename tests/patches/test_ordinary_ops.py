@@ -53,6 +53,7 @@ def test_a_derivative_that_makes_a_size_constant(world):
     for function in (torch.sgn, functools.partial(torch.cumprod, dim=2)):
         compiled = torch.compile(function, dynamic=True, fullgraph=True, backend="aot_eager")
         check(world, compiled, function, (3, 7, 4), Shard(1))
+    check_one_graph(world, torch.abs, torch.abs)  # its derivative calls sgn
 
 
 @pytest.mark.core
