@@ -179,7 +179,7 @@ class Setting(Change):
 
 @dataclass(eq=False)
 class OnRead(Change):
-    """Calls `hook(instance, value)` whenever one of a class's slots is read. It may set the slot."""
+    """Calls `hook(instance, value)` whenever a slot is read. The hook may set that slot."""
 
     hook: Callable[[Any, Any], None]
     _slot: Any = field(default=None, init=False)
