@@ -1,6 +1,7 @@
 """Calls that some versions of torch plan wrongly, as equal ones that they plan rightly."""
 
 import functools
+import itertools
 from typing import Any
 
 import torch
@@ -130,13 +131,17 @@ def sum_up_divisor(call: Call) -> Any:
 
 
 def unlike_terms(call: Call) -> set[int]:
-    """The operands that torch plans to turn into another kind of partial value, which it cannot."""
+    """The operands that meet another kind of partial value, such as a mean's terms a sum's, or that
+    are to become one. Torch 2.11 takes the one for the other, and newer versions raise."""
+    if call.plan is None or not any(map(specs.terms_of, call.inputs)):
+        return set()
+    pairs = [*call.moves, *itertools.product(call.inputs, call.written)]
     return {
         id(x)
-        for x, spec in (call.moves if call.plan is not None else ())
-        for p, q in zip(getattr(x, "placements", ()), spec.placements, strict=False)
+        for x, other in pairs
+        for p, q in zip(getattr(x, "placements", ()), other.placements, strict=False)
         if p.is_partial() and q.is_partial() and p != q
-    }
+    } - set(map(id, call.written))
 
 
 def sum_up_unlike_terms(call: Call) -> Any:

@@ -27,6 +27,10 @@ def test_programs_that_stock_torch_plans_wrongly(world):
         (5, lambda x, y: x.flatten(0, 1) * 2),
         (5, lambda x, y: y.view(-1).argmax(0)),
         (6, lambda x, y: y.sum().copy_(x.mean())),
+        (6, lambda x, y: x.mean().copy_(y.sum()) + y.sum().add_(x.mean()).sub_(x.max())),
+        (6, lambda x, y: torch.stack([y.sum(), x.mean(), x.max(), y.sum() + x.mean()])),
+        (6, lambda x, y: torch.cat([y.sum(1), x.mean(0), x.amax(0)])),
+        (6, lambda x, y: (x.mean() - y.sum()) * (x.max() + y.sum()) * (x.mean() * y.sum())),
     ]:
         with torch.inference_mode():
             inputs = world.data(rows, 3), world.data(rows, 3, seed=1)
