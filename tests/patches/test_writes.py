@@ -177,8 +177,7 @@ def test_a_base_after_a_write_to_its_gathered_views_shard(world, mode):
             write(x[1:].to_local())
             assert_refused(x.sum)
         assert_refused(function, x)
-        if mode is not torch.inference_mode:
-            assert_refused(torch.compile(function, backend="aot_eager", fullgraph=True), x)
+        assert_refused(torch.compile(function, backend="aot_eager", fullgraph=True), x)
 
 
 @on_ranks(2, paths=ONE_PATH)
