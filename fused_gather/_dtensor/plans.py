@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import math
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from fused_gather._torch import names
 _LONG, _LATENCY_OUTWEIGHED = 1 << 40, 1 << 20
 # While we plan for long tensors: whether costs follow their sizes. Otherwise None.
 _weighs_sizes: contextvars.ContextVar[bool | None] = contextvars.ContextVar("weighs", default=None)
+_threads = threading.local()
 
 
 def make(plan: Callable[[], Any], call: Call) -> Any:
@@ -104,15 +106,16 @@ def weigh_bytes(original: Callable[[Any], Any], spec: Any) -> Any:
     return original(spec) * _LATENCY_OUTWEIGHED if weighs_sizes else _LONG
 
 
-def hash_apart(original: Callable[[Any], int], spec: Any) -> int:
-    """Each thread caches plans by their specs' hashes, and no thread can clear another's cache.
-    With other hashes, stock torch's plans and those that our rules have passed never meet."""
-    if spec._hash is None:
-        spec._hash = shims.hash_symbolic_strides(type(spec)._hash_impl, spec)
-    return ~original(spec)
-
-
 def forget_plans() -> None:
-    """Torch caches each op's plan, in Python and in C++."""
-    names.clear_plan_cache()
-    DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache_clear()
+    """Torch caches each op's plan for each thread, and no thread can clear another's cache."""
+    global _threads
+    _threads = threading.local()
+    catch_up()
+
+
+def catch_up() -> None:
+    """Drops this thread's plans if they are older than `forget_plans()`: no rule has seen them."""
+    if not hasattr(_threads, "has_forgotten"):
+        _threads.has_forgotten = True
+        names.clear_plan_cache()
+        DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache_clear()

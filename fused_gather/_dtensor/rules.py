@@ -153,6 +153,8 @@ def before_decomposing(
 def find_dispatch_rule(original: Callable[..., Any], registered: Any, kind: type) -> Any:
     """A `register_torch_dispatch` rule is the one hook that comes before DTensor's dispatcher. This
     is one for each op that has none."""
+    if kind is DTensor:
+        plans.catch_up()
     if (rule := original(registered, kind)) is not None:
         return rule
     if conjugates.was_traced and kind is names.FirstCallMode:

@@ -178,7 +178,7 @@ PATCHES = [
         f"{_TENSOR}.experimental._context_parallel._attention:context_parallel_unshard",
         "mesh, buffers, seq_dims, load_balancer", context_parallel.unshard)),
     Patch("enable", "last_token", Wrap(
-        f"{_TENSOR}._dtensor_spec:DTensorSpec.__hash__", "self", plans.hash_apart)),
+        f"{_TENSOR}._dtensor_spec:DTensorSpec._hash_impl", "self", shims.hash_symbolic_strides)),
     Patch("enable", "last_token_after_eager", Wrap(
         f"{_TENSOR}._dtensor_spec:DTensorSpec.__eq__", "self, other", shims.compare_hashes_first)),
     Patch("enable", "size_equals_a_symbol", Wrap(

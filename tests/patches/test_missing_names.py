@@ -98,7 +98,7 @@ def test_each_private_attribute_is_listed_and_exists(world):
     dispatcher = dtensor._op_dispatcher
     of_objects = [
         (dtensor, "_local_tensor _op_dispatcher _spec _version _base"),
-        (dtensor._spec, "_hash _hash_impl"),
+        (dtensor._spec, "_hash"),
         (dispatcher, "_allow_implicit_replication _custom_op_handlers _random_ops"),
         (dispatcher, "_dispatch_fast_path_python_tail _dispatch_get_local_results_slow_path"),
         (dispatcher.sharding_propagator, "_propagate_tensor_meta_non_cached"),
