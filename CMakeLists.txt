@@ -31,6 +31,7 @@ endif()
 # Parsing torch's headers is slow, so these are compiled as one. CMake's own unity build would name
 # them by their absolute paths.
 set(unity
+  ops/autograd.cpp
   ops/collectives.cpp
   ops/local.cpp
   plan/agreement.cpp

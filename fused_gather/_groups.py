@@ -17,9 +17,9 @@ def name_of(group: Group) -> str:
     if isinstance(group, str):
         return group
     if group is None:
-        if not dist.is_initialized():
-            raise ValueError("there is no default group; call dist.init_process_group() first")
         group = dist.group.WORLD
+        if group is None:
+            raise ValueError("there is no default group; call dist.init_process_group() first")
     if isinstance(group, dist.ProcessGroup):
         return groups.name_of_group(group)
     if isinstance(group, DeviceMesh):

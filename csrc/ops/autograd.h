@@ -1,33 +1,23 @@
-// The Autograd kernel of all our ops. A call that needs no derivative never enters Python.
+// The Autograd kernel of all our ops. It has the form of those that torch generates, and so serves
+// forward-mode AD, torch.func and compiled autograd too. Only a derivative itself enters Python.
 #pragma once
 
-#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
 namespace fused_gather {
 
-// Gives a result its derivatives. The Python module sets it.
-inline at::Tensor (*differentiate)(
-    const c10::OperatorHandle& op,
-    c10::ArrayRef<c10::IValue> arguments,
-    at::Tensor result) = nullptr;
+// The formulas of fused_gather/_ops/derivatives.py. The Python module sets them. Each takes the
+// op's name, and its arguments after the input.
+struct Derivatives {
+  using Arguments = c10::ArrayRef<c10::IValue>;
+  at::Tensor (*gradient)(
+      const std::string& op, const at::Tensor& grad, Arguments, c10::SymIntArrayRef input_shape);
+  at::Tensor (*tangent)(const std::string& op, const at::Tensor& tangent, Arguments);
+};
+inline Derivatives derivatives{};
 
-inline void autograd_kernel(
-    const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-  const auto given = torch::jit::last(*stack, op.schema().arguments().size());
-  const at::Tensor& input = given[0].toTensor();
-  const bool has_derivative = (c10::GradMode::is_enabled() && input.requires_grad()) ||
-                              input._fw_grad(/*level=*/0).defined();
-  const std::vector<c10::IValue> arguments =
-      has_derivative ? given.vec() : std::vector<c10::IValue>();
-  {
-    const at::AutoDispatchBelowAutograd below;
-    op.redispatchBoxed(keys & c10::after_autograd_keyset, stack);
-  }
-  if (has_derivative) {
-    stack->back() = differentiate(op, arguments, std::move(stack->back()).toTensor());
-  }
-}
+void autograd_kernel(
+    const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack);
 
 } // namespace fused_gather

@@ -1,5 +1,7 @@
 // The Python module. Importing it registers the ops.
+#include <ATen/PythonTorchFunctionTLS.h>
 #include <torch/csrc/Exceptions.h>
+#include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include "ops/autograd.h"
@@ -19,13 +21,19 @@ namespace fused_gather {
 namespace {
 
 // Python's side of the hooks below. They are never released: ops may run while Python shuts down.
-py::handle python_differentiate;
+py::handle python_gradient;
+py::handle python_tangent;
 py::handle python_watch_group;
 py::handle python_watch_graphs;
+
+py::object to_python(c10::ArrayRef<c10::IValue> values);
 
 py::object to_python(const c10::IValue& value) {
   if (value.isTensor()) {
     return py::cast(value.toTensor());
+  }
+  if (value.isNone()) {
+    return py::none();
   }
   if (value.isString()) {
     return py::cast(value.toStringRef());
@@ -33,26 +41,54 @@ py::object to_python(const c10::IValue& value) {
   if (value.isBool()) {
     return py::cast(value.toBool());
   }
-  if (value.isList()) {
-    py::list items;
-    for (const c10::IValue& item : value.toListRef()) {
-      items.append(to_python(item));
-    }
-    return py::object(items);
-  }
-  return py::cast(value.toSymInt());
+  return value.isList() ? to_python(value.toListRef()) : py::cast(value.toSymInt());
 }
 
-at::Tensor differentiate_in_python(
-    const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments, at::Tensor result) {
-  const py::gil_scoped_acquire gil;
-  py::list values;
-  for (const c10::IValue& argument : arguments) {
-    values.append(to_python(argument));
+py::object to_python(c10::ArrayRef<c10::IValue> values) {
+  py::list items;
+  for (const c10::IValue& value : values) {
+    items.append(to_python(value));
   }
-  const c10::OperatorName& name = op.operator_name();
-  return python_differentiate(name.name, name.overload_name, values, std::move(result))
-      .cast<at::Tensor>();
+  return py::object(items);
+}
+
+at::Tensor gradient(
+    const std::string& op,
+    const at::Tensor& grad,
+    Derivatives::Arguments arguments,
+    c10::SymIntArrayRef input_shape) {
+  const py::gil_scoped_acquire gil;
+  return python_gradient(op, grad, to_python(arguments), input_shape.vec()).cast<at::Tensor>();
+}
+
+at::Tensor tangent(
+    const std::string& op, const at::Tensor& of_input, Derivatives::Arguments arguments) {
+  const py::gil_scoped_acquire gil;
+  return python_tangent(op, of_input, to_python(arguments)).cast<at::Tensor>();
+}
+
+std::optional<int64_t> plain_int(py::handle value) {
+  int overflow = !PyLong_CheckExact(value.ptr());
+  const int64_t result = overflow ? 0 : PyLong_AsLongLongAndOverflow(value.ptr(), &overflow);
+  return overflow ? std::nullopt : std::optional(result);
+}
+
+// Calls the dispatcher as torch's own bindings do, since torch.ops would add a sixth to a small
+// call. Returns nothing for arguments that need converting, or a __torch_function__.
+std::optional<at::Tensor> gather_unpad_if_plain(
+    py::handle shard, py::handle dim, py::handle size, std::string group_name) {
+  static const c10::OperatorHandle op =
+      c10::Dispatcher::singleton().findSchemaOrThrow("fused_gather::gather_unpad", "");
+  const std::optional<int64_t> plain_dim = plain_int(dim), plain_size = plain_int(size);
+  if (!plain_dim || !plain_size || !THPVariable_CheckExact(shard.ptr()) ||
+      at::impl::torch_function_mode_enabled()) {
+    return std::nullopt;
+  }
+  c10::Stack stack = {
+      THPVariable_Unpack(shard.ptr()), *plain_dim, *plain_size, std::move(group_name)};
+  const py::gil_scoped_release released;
+  op.callBoxed(stack);
+  return std::move(stack.back()).toTensor();
 }
 
 void check_interrupt() {
@@ -92,13 +128,17 @@ auto blocking(Function function) {
 
 PYBIND11_MODULE(_C, m) {
   without_gil = call_without_gil;
-  m.def("set_hooks", [](py::object on_derivative, py::object on_new_group, py::object on_gpu_call) {
-    python_differentiate = on_derivative.release();
+  m.def("set_derivatives", [](py::object on_gradient, py::object on_tangent) {
+    python_gradient = on_gradient.release();
+    python_tangent = on_tangent.release();
+    derivatives = {gradient, tangent};
+  });
+  m.def("set_hooks", [](py::object on_new_group, py::object on_gpu_call) {
     python_watch_group = on_new_group.release();
     python_watch_graphs = on_gpu_call.release();
-    differentiate = differentiate_in_python;
     direct::hooks = {check_interrupt, watch_group};
   });
+  m.def("gather_unpad_if_plain", torch::wrap_pybind_function(gather_unpad_if_plain));
   m.def("transport_setting", torch::wrap_pybind_function(transport_setting));
   m.def("check_setting", torch::wrap_pybind_function(check_setting));
   m.def("member_of", blocking([](std::string_view name) {

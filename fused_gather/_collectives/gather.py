@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from fused_gather import _arguments, _groups
 from fused_gather._groups import Group
+from fused_gather._native import native
 from fused_gather._ops import ops, run, run_into
 
 
@@ -40,11 +42,15 @@ def gather_unpad(
     Example:
         On 2 ranks that hold [2, 4, 8] and [2, 3, 8], `gather_unpad(shard, 1, 7)` is [2, 7, 8].
     """
+    name = _groups.name_of(group)
+    is_public_op = grad == "sum" and not async_op and out is None
+    if is_public_op and not is_compiling():
+        if (result := native.gather_unpad_if_plain(shard, dim, size, name)) is not None:
+            return result
     _arguments.check_tensor(shard)
     _arguments.check_grad(grad)
     size = _arguments.as_length("size", size)
-    name = _groups.name_of(group)
-    if grad == "sum" and not async_op and out is None:
+    if is_public_op:
         return ops.gather_unpad.default(shard, dim, size, name)
     return _gather((shard, dim, size, [], grad), out, async_op, name)
 

@@ -15,7 +15,8 @@ from fused_gather._torch import groups
 
 __all__ = ["ops", "run", "run_into"]
 
-native.set_hooks(derivatives.attach, groups.watch, replays.watch)
+native.set_derivatives(derivatives.gradient, derivatives.tangent)
+native.set_hooks(groups.watch, replays.watch)
 for _row in ROWS.values():
     batching.register(_row)
     observers.register(_row)

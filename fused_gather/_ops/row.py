@@ -18,6 +18,7 @@ class Call:
     """An op's arguments, as attributes named as in its schema. Its tensor is always `input`."""
 
     input: Any
+    input_shape: Sequence[Any]
 
     def __init__(self, row: "Row", values: Sequence[Any]) -> None:
         vars(self).update(row.implied)

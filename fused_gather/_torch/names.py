@@ -129,8 +129,6 @@ DisableFuncTorch = find("torch._C:_DisableFuncTorch")
 SetExcluded = find("torch._C:_SetExcludeDispatchKeyGuard")
 
 # Derivatives
-SingleLevelFunction = find("torch.autograd.function:_SingleLevelFunction")
-allow_single_level_function = find("torch._functorch.utils:enable_single_level_autograd_function")
 are_transforms_active = find("torch._C:_are_functorch_transforms_active")
 current_autograd_node = find("torch._C:_current_autograd_node")
 next_sequence_number = find("torch.autograd:_get_sequence_nr")

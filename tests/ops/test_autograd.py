@@ -1,5 +1,6 @@
 """Gradients against an unsharded reference, and torch's own check of custom ops."""
 
+import contextlib
 import itertools
 
 import pytest
@@ -85,3 +86,62 @@ def test_opcheck(world):
     torch.library.opcheck(ops._pad_shard.default, (shard.detach(), 1, 8, 40, name))
     torch.library.opcheck(ops._pack.default, (full.detach(), 1, 3, 24))
     torch.library.opcheck(ops._unpack.default, (world.data(72), [2, 8, 4], 1, 3))
+
+
+class Drop(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return None
+
+
+def compiled_autograd():
+    return torch._dynamo.compiled_autograd._enable(
+        torch.compile(backend="aot_eager", fullgraph=True)
+    )
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("engine", [contextlib.nullcontext, compiled_autograd])
+@on_ranks(2, paths=("staged",))
+def test_a_rank_with_no_gradient_takes_part(world, engine):
+    shard = world.shard(world.data(2, 5), 1).clone().requires_grad_()
+    gathered = gather_unpad(shard, 1, 5)
+    loss = (Drop.apply(gathered) if world.rank else gathered * 3).sum()
+    with engine():
+        loss.backward()
+    assert_close(shard.grad, torch.full_like(shard, 3))
+
+
+@pytest.mark.core
+@on_ranks(2, paths=("staged",))
+def test_compiled_autograd(world):
+    for size in (7, 10, 1):
+        full = world.data(2, size, 3).requires_grad_()
+        (expected,) = torch.autograd.grad(full.sin().cumsum(1).square().sum(), full)
+        gathered = gather_unpad(take_shard(full, 1).sin(), 1, size)
+        loss = reduce_scatter_unpad(gathered.cumsum(1), 1, op="avg").square().sum()
+        with compiled_autograd():
+            loss.backward()
+        assert_close(full.grad, expected)
+
+
+@pytest.mark.core
+@on_ranks(1, paths=("staged",))
+def test_torch_function_sees_the_op(world):
+    class Watched(torch.Tensor):
+        pass
+
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **kwargs or {})
+
+    seen, shard = [], world.data(3)
+    with Watch():
+        gather_unpad(shard, 0, 3)
+    assert ops.gather_unpad.default in seen
+    assert type(gather_unpad(shard.as_subclass(Watched), 0, 3)) is Watched

@@ -49,10 +49,9 @@ for name, feature in features.items():
 @pytest.mark.parametrize(
     ("hidden", "failing"),
     [
-        (".", ["async", "grad", "compile", "enable"]),
+        (".", ["async", "compile", "enable"]),
         ("debug|checkpoint", []),
         ("_StridedShard", ["enable"]),
-        ("_SingleLevelFunction", ["grad"]),
     ],
 )
 def test_names_taken_away(hidden, failing):
