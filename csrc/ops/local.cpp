@@ -1,5 +1,7 @@
 // The ops that do not communicate: take_shard, and the staged transport's own steps, for graphs
 // that hold torch's collective between them.
+#include "ops/local.h"
+
 #include <ATen/ops/empty.h>
 
 #include "ops/define.h"
@@ -81,30 +83,6 @@ at::Tensor check_shard_shape(
   return at::empty({0}, device); // Inductor schedules an op by its result's device
 }
 
-// `shard_rows` is empty, or holds those of a gather's shard that nothing has checked yet.
-void enter_call(
-    std::string_view kind,
-    at::IntArrayRef shape,
-    int64_t dim,
-    at::ScalarType dtype,
-    bool is_on_cpu,
-    std::string_view group_name,
-    bool is_prelude,
-    at::IntArrayRef shard_rows) {
-  const Group group(group_name);
-  const at::DeviceType device = is_on_cpu ? at::kCPU : at::kCUDA;
-  dim = wrap_dim(shape, dim);
-  for (const int64_t rows : shard_rows) {
-    at::DimVector shard(shape);
-    shard[dim] = rows;
-    check_shard(group, shard, dim, shape[dim], device);
-  }
-  if (shard_rows.empty()) {
-    compare_settings(group, device);
-  }
-  staged::enter_call(group, device, {kind, shape, static_cast<size_t>(dim), dtype, is_prelude});
-}
-
 at::Tensor pack(const at::Tensor& tensor, int64_t dim, int64_t num_ranks, int64_t slot_numel) {
   check_tensor(tensor);
   dim = wrap_dim(tensor.sizes(), dim);
@@ -142,6 +120,29 @@ at::Tensor unpack(
 }
 
 } // namespace
+
+void enter_call(
+    std::string_view kind,
+    at::IntArrayRef shape,
+    int64_t dim,
+    at::ScalarType dtype,
+    bool is_on_cpu,
+    std::string_view group_name,
+    bool is_prelude,
+    at::IntArrayRef shard_rows) {
+  const Group group(group_name);
+  const at::DeviceType device = is_on_cpu ? at::kCPU : at::kCUDA;
+  dim = wrap_dim(shape, dim);
+  for (const int64_t rows : shard_rows) {
+    at::DimVector shard(shape);
+    shard[dim] = rows;
+    check_shard(group, shard, dim, shape[dim], device);
+  }
+  if (shard_rows.empty()) {
+    compare_settings(group, device);
+  }
+  staged::enter_call(group, device, {kind, shape, static_cast<size_t>(dim), dtype, is_prelude});
+}
 
 TORCH_LIBRARY_FRAGMENT(fused_gather, m) {
   define(

@@ -5,6 +5,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "ops/autograd.h"
+#include "ops/local.h"
 #include "plan/staging.h"
 #include "row_copy/launch.h"
 #include "row_copy/leaves.h"
@@ -165,6 +166,8 @@ PYBIND11_MODULE(_C, m) {
           const Member member = Group(name).member;
           check_expected_rows(rows, make_layout({size}, 1, 0, {}, member.num_ranks), member.rank);
         }));
+
+  m.def("enter_call", blocking(enter_call));
 
   using staged::Capture;
   py::class_<Capture, std::shared_ptr<Capture>>(m, "Capture", py::module_local())

@@ -11,12 +11,15 @@ import torch
 from torch import Tensor, fx
 
 from fused_gather._compiler.safety import passes
+from fused_gather._native import native
 from fused_gather._ops import ops
 from fused_gather._torch import compiler, names
 
 # In the meta of torch's collective, and of a pipeline in its place: _enter_call's first arguments.
 CALL = "fused_gather_call"
 _ROWS = "fused_gather_rows"
+# For generated code. Through torch.ops, the entries would be 4% of a step's host time.
+_enter_call = native.enter_call
 
 
 @torch.library.custom_op("fused_gather::_entered", mutates_args=())
@@ -91,7 +94,8 @@ def _write(graph: Any, write_kernel: Any, node: fx.Node, code: Any) -> None:
         write("entry", f"torch.ops.{op}", op, [kind, sizes, *constants, rows], [], [])
     elif not (is_part and any(each.free_symbols for each in sizes)):
         shape, own = map(code.codegen_shape_tuple, (sizes, rows))
-        code.writeline(f"torch.ops.{op}({kind!r}, {shape}, {repr(constants)[1:-1]}, {own})")
+        code.add_import_once("from fused_gather._compiler.safety.ledger import _enter_call")
+        code.writeline(f"_enter_call({kind!r}, {shape}, {repr(constants)[1:-1]}, {own})")
     write_kernel(code)
 
 
