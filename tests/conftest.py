@@ -14,7 +14,7 @@ os.environ.update(
 )
 for _name in ("FUSED_GATHER_TRANSPORT", "FUSED_GATHER_CHECK"):
     os.environ.pop(_name, None)
-# Ranks outnumber cores. A thread of gloo's that preempts its own rank then spins on that one's lock.
+# Ranks outnumber cores. A thread of gloo's that preempts its rank then spins on the rank's lock.
 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 # One compile cache that starts cold and that all ranks share.
 _CACHE = tempfile.mkdtemp(prefix="fused_gather-tests-")

@@ -66,10 +66,12 @@ at::Tensor pad_shard(
 }
 
 // pad_shard's checks alone, for a compiled kernel that writes the slot itself.
-void check_shard(
+void check_unwritten(
     const Group& group, at::IntArrayRef shape, int64_t dim, int64_t size, at::DeviceType device) {
-  const at::Tensor like = at::empty({}).expand(shape);
-  AllGather{like, dim, size}.plan(group.member);
+  dim = wrap_dim(shape, dim);
+  const Layout layout =
+      make_layout(shape_with(shape, dim, size), /*item_bytes=*/1, dim, {}, group.member.num_ranks);
+  check_shard(shape, dim, layout, group.member.rank, "sizes", "gather_ragged");
   check_gather(group, device);
 }
 
@@ -79,7 +81,7 @@ at::Tensor check_shard_shape(
     int64_t size,
     at::Device device,
     std::string_view group_name) {
-  check_shard(Group(group_name), shape, dim, size, device.type());
+  check_unwritten(Group(group_name), shape, dim, size, device.type());
   return at::empty({0}, device); // Inductor schedules an op by its result's device
 }
 
@@ -136,7 +138,7 @@ void enter_call(
   for (const int64_t rows : shard_rows) {
     at::DimVector shard(shape);
     shard[dim] = rows;
-    check_shard(group, shard, dim, shape[dim], device);
+    check_unwritten(group, shard, dim, shape[dim], device);
   }
   if (shard_rows.empty()) {
     compare_settings(group, device);

@@ -14,7 +14,7 @@ AllGather::Plan AllGather::plan(Member member) const {
   const int64_t wrapped = wrap_dim(input.sizes(), dim);
   at::DimVector shape = shape_with(input.sizes(), wrapped, size);
   Layout layout = make_layout(shape, input.itemsize(), wrapped, {sizes}, member.num_ranks);
-  check_shard(input, wrapped, layout, member.rank, "sizes", "gather_ragged");
+  check_shard(input.sizes(), wrapped, layout, member.rank, "sizes", "gather_ragged");
   Output output =
       checked_output(std::move(shape), out, input, wrapped, layout.first_row(member.rank));
   return {std::move(layout), wrapped, std::move(output)};

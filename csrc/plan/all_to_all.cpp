@@ -31,7 +31,7 @@ AllToAll::Plan AllToAll::plan(Member member) const {
     return make_layout(shape, input.itemsize(), dim, sizes, member.num_ranks);
   };
   const auto check_own_shard = [&](const Layout& layout) {
-    check_shard(input, gather, layout, member.rank, "recv_sizes", "all_to_all_ragged");
+    check_shard(input.sizes(), gather, layout, member.rank, "recv_sizes", "all_to_all_ragged");
   };
 
   Layout send = layout_of(input.sizes(), scatter, {send_sizes, "send_sizes"});

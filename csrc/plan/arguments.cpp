@@ -84,7 +84,7 @@ Layout make_layout(
 }
 
 void check_shard(
-    const at::Tensor& shard,
+    at::IntArrayRef shape,
     int64_t dim,
     const Layout& layout,
     int rank,
@@ -92,8 +92,8 @@ void check_shard(
     std::string_view ragged_function) {
   const bool ragged = layout.is_ragged();
   TORCH_CHECK_VALUE(
-      shard.size(dim) == layout.shard_rows(rank), "rank ", rank, " of ", layout.num_ranks,
-      " holds ", shard.size(dim), " rows along dim ", dim, ", but ",
+      shape[dim] == layout.shard_rows(rank), "rank ", rank, " of ", layout.num_ranks, " holds ",
+      shape[dim], " rows along dim ", dim, ", but ",
       ragged ? std::string(sizes_name) : c10::str("torch.chunk of ", layout.rows), " gives it ",
       layout.shard_rows(rank),
       ragged

@@ -38,7 +38,7 @@ Layout make_layout(
 // Raises unless the shard is as long along `dim` as the layout says. The message names the argument
 // that holds the sizes, and the function that takes any.
 void check_shard(
-    const at::Tensor& shard,
+    at::IntArrayRef shape,
     int64_t dim,
     const Layout& layout,
     int rank,

@@ -45,7 +45,8 @@ def gather_unpad(
     name = _groups.name_of(group)
     is_public_op = grad == "sum" and not async_op and out is None
     if is_public_op and not is_compiling():
-        if (result := native.gather_unpad_if_plain(shard, dim, size, name)) is not None:
+        result = native.gather_unpad_if_plain(shard, dim, size, name)
+        if result is not None:
             return result
     _arguments.check_tensor(shard)
     _arguments.check_grad(grad)

@@ -82,6 +82,7 @@ TracingContext = find("torch._guards:TracingContext")
 GlobalStateSource = find("torch._dynamo.source:GlobalStateSource")
 lookup_backend = find("torch._dynamo:lookup_backend")
 CompileContext = find("torch._guards:CompileContext")
+ModularIndexing = find("torch.utils._sympy.functions:ModularIndexing")
 FloorDiv = find("torch.utils._sympy.functions:FloorDiv")
 ROUNDINGS = [find(f"torch.utils._sympy.functions:{way}ToInt") for way in ("Ceil", "Floor")]
 TrackedSize = find("torch.fx.experimental.proxy_tensor:_SympyExprTrackerValue")

@@ -1,11 +1,16 @@
-"""Lets the kernel that makes a tensor write it straight into a collective's buffer."""
+"""Lets the kernel that makes or reads a tensor use a collective's buffer in place of it."""
 
 import functools
 import math
 from typing import Any
 
+import torch
+from torch import fx
+
 from fused_gather import _groups
 from fused_gather._chunk import shape_with
+from fused_gather._compiler.rewrites import slot_indexing
+from fused_gather._compiler.rewrites.rows import aten, readers
 from fused_gather._compiler.safety import ledger
 from fused_gather._ops import ops
 from fused_gather._torch import compiler, names
@@ -14,7 +19,11 @@ from fused_gather._torch import compiler, names
 @functools.cache
 def register() -> None:
     lowering = names.inductor("lowering")
-    for op, lower in [(ops._pad_shard.default, _pad_shard), (ops._pack_shards.default, _pack)]:
+    for op, lower in [
+        (ops._pad_shard.default, _pad_shard),
+        (ops._pack_shards.default, _pack),
+        (ops._unpack.default, _unpack),
+    ]:
         opaque = lowering.fallback_handler(op)
         lowering.register_lowering(op, type_promotion_kind=None)(
             lambda *args, lower=lower, opaque=opaque: lower(*args) or opaque(*args)
@@ -39,37 +48,65 @@ def _pad_shard(shard: Any, dim: int, size: Any, slot_numel: Any, group_name: str
 def _pack(tensor: Any, dim: int, own_rows: Any, slot_numel: Any, group_name: str) -> Any:
     """With one line, a pack only adds rows of zeros."""
     (rank, num_ranks), shape = _groups.place_in(group_name), tensor.get_size()
-    rows, sizevars = _full_rows(shape[dim], num_ranks), _graph().sizevars
-    if not (_is_one_line(shape, dim, rows, slot_numel) and _is_unwritten(tensor)):
+    rows = slot_indexing.full_rows(shape[dim], num_ranks)
+    is_one_line = _equals(math.prod(shape[:dim]), 1)
+    is_pointwise = isinstance(_beneath_views(tensor), names.inductor("ir:Pointwise"))
+    is_fusible = is_pointwise and slot_indexing.suits(shape, dim, tensor.get_dtype())
+    if not (
+        _equals(slot_numel, math.prod(shape_with(shape, dim, rows)))
+        and (_is_unwritten(tensor) if is_one_line else is_fusible)
+        and _needs_no_check(own_rows, shape[dim], rows, rank)
+    ):
         return None
-    # A saved program may hold another rank's rows, and then needs the op's check.
-    is_own = sizevars.statically_known_equals(own_rows, shape[dim] - rank * rows)
-    is_own = is_own and sizevars.guard_or_false(own_rows <= rows)
-    if not is_own and sizevars.statically_known_equals(own_rows, rows):
-        is_own = sizevars.guard_or_false(shape[dim] >= (rank + 1) * rows)
+    if not is_one_line:
+        slots = slot_indexing.pack(tensor, dim, num_ranks)
+    elif is_pointwise and not _equals(rows * num_ranks, shape[dim]):
+        slots = slot_indexing.pad(tensor, dim, rows * num_ranks)
+    else:
+        return _with_zeros(tensor, slot_numel * num_ranks)
+    slots.realize()
+    return names.inductor("lowering:view")(slots, [slot_numel * num_ranks])
+
+
+def _needs_no_check(own_rows: Any, size: Any, rows: Any, rank: int) -> bool:
+    """A saved program may hold another rank's rows, and then needs the op's check."""
+    holds = _graph().sizevars.guard_or_false
+    is_own = _equals(own_rows, size - rank * rows) and holds(own_rows <= rows)
+    if not is_own and _equals(own_rows, rows):
+        is_own = holds(size >= (rank + 1) * rows)
     # A backward graph takes them from a shard that the forward one has checked.
-    if not (is_own or _graph().is_backward) or compiler.is_packaging():
-        return None
-    has_tail = not sizevars.statically_known_equals(rows * num_ranks, shape[dim])
-    if has_tail and isinstance(_beneath_views(tensor), names.inductor("ir:Pointwise")):
-        padded = _masked(tensor, dim, rows * num_ranks)
-        return names.inductor("lowering:view")(padded, [slot_numel * num_ranks])
-    return _with_zeros(tensor, slot_numel * num_ranks)
+    return (is_own or _graph().is_backward) and not compiler.is_packaging()
+
+
+def _unpack(staging: Any, shape: list[Any], dim: int, num_ranks: int) -> Any:
+    """A matmul's result, as narrow_copies.py leaves it."""
+    padded = shape_with(shape, dim, slot_indexing.full_rows(shape[dim], num_ranks) * num_ranks)
+    if (
+        isinstance(_beneath_views(staging), names.inductor("ir:ExternKernelOut"))
+        and slot_indexing.suits(shape, dim, staging.get_dtype())
+        and _equals(staging.get_numel(), math.prod(padded))
+        and _is_read_pointwise(_graph().current_node)
+    ):
+        return slot_indexing.unpack(staging, shape, dim, num_ranks)
+    return None
+
+
+def _is_read_pointwise(node: fx.Node) -> bool:
+    def is_fused(user: Any) -> bool:
+        if getattr(user.target, "is_view", False):
+            return _is_read_pointwise(user)
+        is_copy = user.target in (aten.constant_pad_nd.default, aten.cat.default)
+        return is_copy or torch.Tag.pointwise in getattr(user.target, "tags", ())
+
+    return all(map(is_fused, readers(node)))
 
 
 def _graph() -> Any:
     return names.inductor("virtualized:V").graph
 
 
-def _full_rows(size: Any, num_ranks: int) -> Any:
-    return names.FloorDiv(size + num_ranks - 1, num_ranks)
-
-
-def _is_one_line(shape: list[Any], dim: int, rows: Any, slot_numel: Any) -> bool:
-    """And whether a slot ends with a row."""
-    equals = _graph().sizevars.statically_known_equals
-    row_numel = math.prod(shape[dim + 1 :])
-    return equals(math.prod(shape[:dim]), 1) and equals(slot_numel, rows * row_numel)
+def _equals(left: Any, right: Any) -> bool:
+    return _graph().sizevars.statically_known_equals(left, right)
 
 
 def _with_zeros(tensor: Any, numel: Any) -> Any:
@@ -79,7 +116,7 @@ def _with_zeros(tensor: Any, numel: Any) -> Any:
     like = {"dtype": tensor.get_dtype(), "device": tensor.get_device()}
     used, whole = math.prod(tensor.get_size()), ir.FixedLayout(size=[numel], stride=[1], **like)
     parts = [(tensor, 0)]
-    if not graph.sizevars.statically_known_equals(numel, used):
+    if not _equals(numel, used):
         parts.append((names.inductor("lowering:full")([numel - used], 0, **like), used))
     concat = ir.ConcatKernel(name=None, layout=whole, inputs=[])
     storage = ir.StorageBox(concat)
@@ -91,20 +128,6 @@ def _with_zeros(tensor: Any, numel: Any) -> Any:
     concat.name, concat.inputs = graph.register_buffer(concat), concat.unwrap_storage(concat.inputs)
     graph.register_operation(concat)
     return ir.TensorBox(storage)
-
-
-def _masked(tensor: Any, dim: int, length: Any) -> Any:
-    """The tensor and rows of zeros after it, from one kernel."""
-    ir, shape, load = names.inductor("ir"), tensor.get_size(), tensor.make_loader()
-    below = names.inductor("lowering:range_mask_high")
-
-    def element(index: Any) -> Any:
-        return ir.ops.masked(below(index[dim], shape[dim]), lambda: load(index), 0.0)
-
-    like = {"dtype": tensor.get_dtype(), "device": tensor.get_device()}
-    padded = ir.Pointwise.create(inner_fn=element, ranges=shape_with(shape, dim, length), **like)
-    padded.realize()
-    return padded
 
 
 def _is_unwritten(tensor: Any) -> bool:
