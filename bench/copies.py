@@ -9,7 +9,8 @@ from torch._inductor.virtualized import V
 
 _LAYOUT_OPS = {
     *("cat", "clone", "constant_pad_nd", "copy", "expand", "getitem", "permute", "reshape"),
-    *("slice", "slice_scatter", "split", "split_with_sizes", "view", "_pad_shard", "wait_tensor"),
+    *("slice", "slice_scatter", "split", "split_with_sizes", "view", "wait_tensor"),
+    *("_pack_shards", "_pad_shard", "_unpack"),
 }
 
 

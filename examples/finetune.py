@@ -49,7 +49,9 @@ def main(device: str) -> None:
     parser.add_argument("--save", help="a folder, from which plain transformers loads it again")
     args = parser.parse_args()
     tokenizer: Any = AutoTokenizer.from_pretrained(args.model)
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(device)
+    # A split model runs no kernels from the Hub, so neither should the one beside it.
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32, use_kernels=False)
+    model = model.to(device)
     unsharded = copy.deepcopy(model) if args.compare and dist.get_rank() == 0 else None
 
     fused_gather.tensor_parallel(model, init_device_mesh(device, (dist.get_world_size(),)))
