@@ -8,6 +8,7 @@ import torch
 from torch.testing import assert_close
 
 from fused_gather import (
+    all_to_all_unpad,
     gather_ragged,
     gather_unpad,
     reduce_scatter_ragged,
@@ -122,7 +123,8 @@ def test_compiled_autograd(world):
     for size in (7, 10, 1):
         full = world.data(2, size, 3).requires_grad_()
         (expected,) = torch.autograd.grad(full.sin().cumsum(1).square().sum(), full)
-        gathered = gather_unpad(take_shard(full, 1).sin(), 1, size)
+        columns = all_to_all_unpad(take_shard(full, 1).sin(), 1, size, 2)
+        gathered = gather_ragged(columns, 2, [2, 1])
         loss = reduce_scatter_unpad(gathered.cumsum(1), 1, op="avg").square().sum()
         with compiled_autograd():
             loss.backward()
