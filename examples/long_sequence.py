@@ -22,7 +22,9 @@ def text(mesh: DeviceMesh) -> None:
     tokenizer: Any = AutoTokenizer.from_pretrained(MODEL)
     manual = (Path(__file__).parents[1] / "docs" / "design.md").read_text()
     tokens = tokenizer(manual, return_tensors="pt").input_ids[:, :1027].to(mesh.device_type)
-    unsharded = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).to(tokens.device)
+    # A split model runs no kernels from the Hub, so neither should the one beside it.
+    unsharded = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32, use_kernels=False)
+    unsharded = unsharded.to(tokens.device)
     model = fused_gather.context_parallel(copy.deepcopy(unsharded), mesh)
     losses = [train(each.train(), [tokens] * 3, rate=2e-3) for each in (model, unsharded)]
     for ours, theirs in zip(*losses, strict=True):

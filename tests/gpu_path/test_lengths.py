@@ -55,7 +55,7 @@ def test_a_batch_takes_one_graph_on_every_rank(world, rank):
     lengths = [*LENGTHS, *range(4090, 4104), 8185, 8192]
     _, counts, total = counts_at_fresh_lengths("ours", 4, rank, lengths=lengths)
     assert total["waits"] == total["modules"] == 0, total
-    # The block's other 14 packs and unpacks are within Inductor's kernels.
+    # The block's other 13 packs and unpacks are within Inductor's kernels.
     assert {each["own_launches"] for each in counts} == {5}
 
 
