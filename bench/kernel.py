@@ -74,6 +74,8 @@ def contenders_of(full: Tensor, num_ranks: int, direction: str) -> Contenders:
         kernel = functools.partial(ops._pack, full, DIM, num_ranks, slot_numel), staging
         stock, stock_result = functools.partial(stock_pack, full, num_ranks), stacked
         best_eager: Contenders = {"split_with_sizes_copy": (split_copy, staging)}
+        if full.is_cuda and len(full) > 2**16:  # torch may then fail to launch its kernel
+            best_eager = {}
     else:
         kernel = functools.partial(ops._unpack, staging, shape, DIM, num_ranks), full
         stock, stock_result = functools.partial(stock_unpack, stacked, num_ranks, size), full

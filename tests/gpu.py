@@ -59,14 +59,23 @@ STAGES = {
         [tests("kernel-tests", "row_copy", seconds=60)],
         [benchmark("kernel", f"bench.kernel --shapes {_SHAPES}", 120)],
     ],
+    "values": [
+        [
+            tests("context-parallel-2", "context_parallel", 2, 150),
+            tests("tensor-parallel-2", "tensor_parallel", 2, 150),
+            tests("context-parallel-4", "context_parallel", 4, 150),
+            tests("tensor-parallel-4", "tensor_parallel", 4, 150),
+            tests("attention-2", "test_attention.py", 2, 150),
+            tests("attention-plans", "gpu_path", seconds=150),
+            tests("examples", "examples", seconds=150),
+        ]
+    ],
     "lengths": [[benchmark("lengths", "bench.lengths", 180)]],
     "async-tp": [
         [
             tests("async-tp-2", "test_async_tp.py", 2, 120),
             tests("matmul-2", "matmul", 2, 120),
             tests("matmul-3", "matmul", 3, 120),
-            tests("attention-plans", "gpu_path", seconds=120),
-            tests("attention-2", "test_attention.py", 2, 120),
         ],
         [benchmark("lengths-async-tp", "bench.lengths --async-tp --lengths 8", 120)],
     ],
@@ -78,7 +87,6 @@ STAGES = {
             tests("passes", "test_passes.py", 2),
             tests("dtensor-2", "patches", 2),
             tests("dtensor-3", "patches", 3),
-            tests("examples", "examples"),
             tests("models-2", "models", 2),
             tests("short-lengths", "test_short_lengths.py", 4),
             tests("ranks-4", ".", 4),

@@ -6,10 +6,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.backends.cuda import SDPAParams, can_use_efficient_attention, can_use_flash_attention
 
+from fused_gather._chunk import chunk_rows
 from fused_gather._collectives.attention import masks
 from fused_gather._torch import compiler, names
 
 _LOWER_RIGHT = 2  # the efficient kernel's name for that mask
+_KEY_MULTIPLE = 16
 
 
 @compiler.as_one_op("_attend")
@@ -35,6 +37,10 @@ def attend(
             if result is not None:
                 return result
         mask = masks.with_causal(mask, start, query, key)
+    if query.is_cuda and mask is not None:
+        mask = masks.for_gpu(mask, key.size(2))
+        if mask.requires_grad and names.is_symbolic(key.size(2)):
+            key, value, mask = _with_aligned_keys(key, value, mask)
     is_grouped = query.size(1) != key.size(1)
     return F.scaled_dot_product_attention(
         query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=is_grouped
@@ -53,6 +59,13 @@ def _ungrouped(key: Tensor, query: Tensor) -> Tensor:
     if key.size(1) == query.size(1):
         return key
     return key[:, :, None].expand(-1, -1, query.size(1) // key.size(1), -1, -1).flatten(1, 2)
+
+
+def _with_aligned_keys(key: Tensor, value: Tensor, mask: Tensor) -> tuple[Tensor, ...]:
+    """The fake of a learned mask's gradient would guard on whether the keys are aligned."""
+    tail = chunk_rows(key.size(2), _KEY_MULTIPLE) * _KEY_MULTIPLE - key.size(2)
+    key, value = [F.pad(each, (0, 0, 0, tail)) for each in (key, value)]
+    return key, value, F.pad(mask, (0, tail), value=-math.inf)
 
 
 def _lower_right(

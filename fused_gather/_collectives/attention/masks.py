@@ -5,6 +5,7 @@ from torch import Tensor
 
 from fused_gather._collectives.all_reduce import sum_gradients
 from fused_gather._collectives.attention.work import Work
+from fused_gather._torch import names
 
 
 def own_heads(mask: Tensor, query: Tensor, work: Work) -> Tensor:
@@ -22,6 +23,18 @@ def own_heads(mask: Tensor, query: Tensor, work: Work) -> Tensor:
 
 def cut(mask: Tensor, dim: int, start: int, length: int) -> Tensor:
     return mask if mask.size(dim) == 1 else mask.narrow(dim, start, length)
+
+
+def for_gpu(mask: Tensor, num_keys: int) -> Tensor:
+    """Its kernels read dense rows, from an aligned address. A cut may start at any."""
+    mask, is_known = mask.expand(*mask.shape[:-1], num_keys), names.statically_known_true
+    is_aligned = mask.dtype == torch.bool or is_known(mask.storage_offset() * mask.itemsize % 16 == 0)
+    if is_aligned and is_known(mask.stride(-1) == 1):
+        return mask
+    for dim in range(mask.dim() - 1):
+        if not mask.requires_grad and is_known(mask.stride(dim) == 0):
+            mask = mask.narrow(dim, 0, 1)
+    return mask.clone(memory_format=torch.contiguous_format)
 
 
 def with_causal(mask: Tensor | None, start: int, query: Tensor, key: Tensor) -> Tensor:

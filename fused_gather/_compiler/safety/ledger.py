@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from fused_gather._compiler.safety import passes
 from fused_gather._native import native
@@ -27,7 +28,8 @@ def _entered(
     tensor: Tensor, kind: str, shape: list[int], dim: int, is_on_cpu: bool, group_name: str
 ) -> Tensor:
     ops._enter_call.default(kind, shape, dim, tensor.dtype, is_on_cpu, group_name, False, [])
-    return tensor.clone()
+    # An op may not return its input. Only the collective reads this, so it need be no copy.
+    return from_dlpack(to_dlpack(tensor.detach())) if tensor.numel() else tensor.clone()
 
 
 _entered.register_fake(lambda tensor, *_: torch.empty_like(tensor))
