@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from fused_gather import _compiler, _patches
-from fused_gather._dtensor import from_local, guards, plans, rules, styles
+from fused_gather._dtensor import from_local, guards, model_meshes, plans, rules, styles
 from fused_gather._torch import names
 
 
@@ -75,6 +75,8 @@ def _switch_to(options: _Options | None) -> None:
         torch.compiler.reset()
         plans.forget_plans()
         guards.first_symbolic.clear()
+    if options is None:
+        model_meshes.clear()
     # A DTensor's graph needs the compiler's patches even if it holds no op of ours.
     _patches.switch_to(features and features | {"compile"})
     from_local.is_asked_for = "exchange_sizes" in features

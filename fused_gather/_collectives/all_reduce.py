@@ -1,4 +1,7 @@
-"""The two halves of a sum over ranks: one sends in the forward pass, the other in the backward."""
+"""The two halves of a sum over ranks: one sends in the forward pass, the other in the backward.
+
+Each is the other's derivative. With `is_sum` off, the first rank's term stands for the result.
+"""
 
 from typing import Any
 
@@ -10,46 +13,67 @@ from fused_gather._torch import names
 
 def all_reduce(term: Tensor, group_name: str) -> Tensor:
     """For a sum whose gradient is the same on all ranks."""
-    return _Sum.apply(term, group_name)
+    return _Combine.apply(term, group_name, True)
 
 
 def sum_gradients(tensors: list[Tensor], group_name: str, in_place: bool = False) -> list[Tensor]:
     """For tensors that are the same on all ranks, and of which each rank uses another part. One
     collective serves them all. `in_place` is for a gradient that nothing else holds."""
+    return _combine_gradients(tensors, group_name, True, in_place)
+
+
+def broadcast_gradients(tensors: list[Tensor], group_name: str, in_place: bool) -> list[Tensor]:
+    """The same for tensors that all ranks use alike, so that even their roundings agree."""
+    return _combine_gradients(tensors, group_name, False, in_place)
+
+
+def _combine_gradients(tensors: list[Tensor], *options: Any) -> list[Tensor]:
     learned = [each for each in tensors if each.requires_grad and torch.is_grad_enabled()]
     if not learned:
         return tensors
-    aliases = list(_SumGradients.apply(group_name, in_place, *learned))
+    aliases = list(_CombineGradients.apply(*options, *learned))
     return [aliases.pop(0) if each.requires_grad else each for each in tensors]
 
 
-def _sum(term: Tensor, group_name: str, in_place: bool = False) -> Tensor:
+def _combine(term: Tensor, group_name: str, is_sum: bool, in_place: bool = False) -> Tensor:
+    if torch.is_grad_enabled():
+        return _Combine.apply(term, group_name, is_sum)
     # A compiler finds out for itself.
-    in_place = in_place and not torch.compiler.is_compiling() and not torch.is_grad_enabled()
-    op = names.c10d.all_reduce_ if in_place else names.c10d.all_reduce
-    return names.c10d.wait_tensor.default(op.default(term.contiguous(), "sum", group_name))
+    in_place = in_place and not torch.compiler.is_compiling()
+    if is_sum:
+        op = names.c10d.all_reduce_ if in_place else names.c10d.all_reduce
+    else:
+        op = names.c10d.broadcast_ if in_place else names.c10d.broadcast
+    pending = op.default(term.contiguous(), "sum" if is_sum else 0, group_name)
+    return names.c10d.wait_tensor.default(pending)
 
 
-class _Sum(torch.autograd.Function):
+class _Combine(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, term: Tensor, group_name: str) -> Tensor:
-        return _sum(term, group_name)
+    def forward(ctx: Any, term: Tensor, group_name: str, is_sum: bool) -> Tensor:
+        ctx.options = group_name, is_sum, False
+        return _combine(term, group_name, is_sum)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _combine_gradients([grad], *ctx.options)[0], None, None
 
 
-class _SumGradients(torch.autograd.Function):
+class _CombineGradients(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, group_name: str, in_place: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.group_name, ctx.in_place = group_name, in_place
-        return tuple([each.view_as(each) for each in tensors])
+    def forward(
+        ctx: Any, group_name: str, is_sum: bool, in_place: bool, *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.options, ctx.in_place = (group_name, is_sum), in_place
+        # Autograd refuses a view once its base is written, as by an embedding's `max_norm`.
+        return tuple([each.detach() for each in tensors])
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
+        if grads[0].is_sparse:  # an embedding's, which adds nothing up
+            return None, None, None, *grads
         if len(grads) == 1:
-            return None, None, _sum(grads[0], ctx.group_name, ctx.in_place)
-        total = _sum(torch.cat([each.flatten() for each in grads]), ctx.group_name, True)
+            return None, None, None, _combine(grads[0], *ctx.options, ctx.in_place)
+        total = _combine(torch.cat([each.flatten() for each in grads]), *ctx.options, True)
         pairs = zip(total.split([each.numel() for each in grads]), grads, strict=True)
-        return None, None, *[piece.view(grad.shape).to(grad.dtype) for piece, grad in pairs]
+        return None, None, None, *[piece.view(x.shape).to(x.dtype) for piece, x in pairs]

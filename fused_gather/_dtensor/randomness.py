@@ -2,6 +2,9 @@
 
 Ranks that each drew for their own shard would draw the same numbers, and as many as that shard is
 long. So each draws for the whole, as the unsharded op does, and keeps its own part.
+
+A split model's ops come here on GPUs too, since torch's tracker starts with a broadcast over the
+world. Its dropout masks are too large for that, so each rank draws those from a seed of its own.
 """
 
 from typing import Any
@@ -9,7 +12,8 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from fused_gather._dtensor import specs
+from fused_gather._collectives.own_draws import own_mask
+from fused_gather._dtensor import model_meshes, specs
 from fused_gather._dtensor.call import Call
 
 aten = torch.ops.aten
@@ -30,6 +34,8 @@ def is_random(op: Any) -> bool:
 def is_untracked(call: Call) -> bool:
     device = call.inputs[0].device.type
     is_tracked = device != "cpu" and call.op in DTensor._op_dispatcher._random_ops
+    if is_tracked and device != "meta" and model_meshes.has(call.mesh):
+        return True
     is_apart = any(specs.splits_of(x) or specs.terms_of(x) for x in call.inputs)
     return is_apart and not is_tracked and device != "meta"
 
@@ -38,18 +44,38 @@ def fill(call: Call) -> Any:
     tensor = call.args[0]
     if call.op is aten.native_dropout.default:
         return _drop_out(tensor, call.given["p"], call.given["train"])
-    # In the order of dims that its strides claim, which is the order of the draws.
-    whole = torch.empty_like(tensor._local_tensor.new_empty_strided(tensor.shape, tensor.stride()))
-    drawn = specs.replicated(call.again(self=whole), call.mesh)
+    if _is_a_large_mask(call):
+        drawn = _own_mask(tensor, call.given["p"]).to(tensor.dtype)
+    else:
+        # In the order of dims that its strides claim, which is the order of the draws.
+        like = tensor._local_tensor.new_empty_strided(tensor.shape, tensor.stride())
+        drawn = specs.replicated(call.again(self=torch.empty_like(like)), call.mesh)
     if not call.written:
         return specs.place(drawn, specs.without_terms(tensor.placements))
     specs.assign(tensor, drawn)
     return tensor
 
 
+def _has_own_masks(tensor: DTensor) -> bool:
+    is_sharded = bool(specs.splits_of(tensor))
+    return is_sharded and tensor.is_cuda and model_meshes.has(tensor.device_mesh)
+
+
+def _is_a_large_mask(call: Call) -> bool:
+    is_mask = call.op in (aten.bernoulli_.float, aten.bernoulli.p)
+    return is_mask and call.given["generator"] is None and _has_own_masks(call.args[0])
+
+
+def _own_mask(like: DTensor, p: float) -> DTensor:
+    mesh = like.device_mesh
+    local = own_mask(like._local_tensor, p, mesh.get_local_rank())
+    return specs.wrap(local, mesh, like.placements, like.shape)
+
+
 def _drop_out(tensor: DTensor, p: float, train: bool | None) -> Any:
     keep = 1.0 if train is False else 1 - p
-    mask = aten.bernoulli.p(tensor, keep).bool()
+    is_own = _has_own_masks(tensor)
+    mask = _own_mask(tensor, keep) if is_own else aten.bernoulli.p(tensor, keep).bool()
     return tensor * mask * (1 / keep if keep else 0.0), mask
 
 

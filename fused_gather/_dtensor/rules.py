@@ -24,6 +24,7 @@ from fused_gather._dtensor import (
     lists,
     loss_parallel,
     losses,
+    parameters,
     plain_operands,
     plans,
     randomness,
@@ -69,6 +70,8 @@ RULES = [
     _each_call(plain_operands.may_mix, plain_operands.count_as_replicated,
                plain_operands.replicate),
     _each_call(loss_parallel.SMOOTHING, loss_parallel.is_smoothing, plain_operands.replicate),
+    _each_call(plain_operands.may_mix, parameters.meets_whole_tensors,
+               parameters.run_with_whole_tensors),
     _each_call(writes.is_write, copies.is_traced, copies.keep_out_of_graphs),
     _each_call(writes.is_write, copies.exist, copies.write_through),
     _each_call(_is_view, copies.is_view_of_one, copies.view_again),
@@ -76,6 +79,7 @@ RULES = [
 
     # Torch's handlers.
     _each_call(reductions.SEARCHES, has_handler, reductions.search),
+    _each_call({parameters.UNSCALE}, has_handler, parameters.unscale),
     _each_call(convolutions.OPS, has_handler, convolutions.convolve),
     _each_call({aten.as_strided.default}, has_handler, views.as_strided),
     _each_call(loss_parallel.NLL_BACKWARDS, has_handler, loss_parallel.nll_backward),

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from fused_gather._dtensor import copies, fallback, specs
+from fused_gather._dtensor import copies, fallback, model_meshes, specs
 from fused_gather._dtensor.call import Call
 from fused_gather._torch import names
 
@@ -23,9 +23,11 @@ def _needs_other_ranks(tensor: DTensor) -> bool:
 
 
 def read_or_refuse(original: Callable[..., Any], tensor: DTensor) -> Any:
-    """All ranks run a graph, so there none can be left waiting."""
+    """All ranks run a graph, and an optimizer's step, so there none can be left waiting."""
     if names.are_we_tracing() or not _needs_other_ranks(tensor):
         return original(tensor)
+    if model_meshes.is_in_optimizer_step():
+        return original(value_of(tensor))
     why = "is a gathered view of a tensor that has changed, and so " * copies.is_stale(tensor)
     raise RuntimeError(
         f"item() cannot read {fallback.describe([tensor])}, which {why}needs other ranks' values; "

@@ -199,24 +199,27 @@ def _whole(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def has_scope(module: nn.Module) -> bool:
-    return "_fused_gather_scopes" in vars(module)
+def scopes_of(module: nn.Module) -> tuple[Any, ...]:
+    """A module that was pickled may hold None for one."""
+    return tuple(filter(None, vars(module).get("_fused_gather_scopes", ())))
 
 
 def enter_in_forward(module: nn.Module, scope: Any) -> None:
     """Has `scope.forward` call the module's. Hooks would miss a direct call of `forward`, and leave
     the scope on after an interrupt."""
-    scopes = vars(module).get("_fused_gather_scopes", ())
+    scopes = scopes_of(module)
     if any(type(each) is Scope and each.mesh == scope.mesh for each in scopes):
         return
     if not scopes:
-        vars(module)["_fused_gather_forward"] = module.forward
+        vars(module)["_fused_gather_forward"] = vars(module).get("forward")
         module.forward = types.MethodType(_forward_of(type(module)), module)  # type: ignore[arg-type]
     vars(module)["_fused_gather_scopes"] = (*scopes, scope)
 
 
 def _forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
     function = self._fused_gather_forward
+    if function is None:  # looked up now, since FSDP2 gives a module another class
+        function = functools.partial(type(self).forward, self)
     for scope in self._fused_gather_scopes[1:]:
         function = functools.partial(scope.forward, self, function)
     return self._fused_gather_scopes[0].forward(self, function, *args, **kwargs)

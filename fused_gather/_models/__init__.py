@@ -1,7 +1,6 @@
 """The two calls that split a model. Its code then runs on DTensors, in one scope."""
 
 import functools
-import itertools
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
@@ -11,8 +10,17 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from fused_gather import _groups, _switch
-from fused_gather._dtensor.scope import enter_in_forward, has_scope
-from fused_gather._models import agreement, experts, modules, plans, scope, transformers, weights
+from fused_gather._dtensor.scope import enter_in_forward, scopes_of
+from fused_gather._models import (
+    agreement,
+    experts,
+    kernels,
+    modules,
+    plans,
+    scope,
+    transformers,
+    weights,
+)
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -46,8 +54,7 @@ def context_parallel(model: Model, mesh: DeviceMesh) -> Model:
             "ModuleList, a ModuleDict or a Sequential"
         )
     _enable()
-    for tensor in itertools.chain(model.parameters(), model.buffers()):
-        agreement.take_from_first_rank(tensor, mesh)
+    agreement.at_split(model, mesh, shares_parameters=True)
 
     around = [each for each in model.modules() if not blocks.isdisjoint(each.modules())]
     # Diffusers' models join the text to the image, and cut them apart again.
@@ -67,8 +74,8 @@ def tensor_parallel(model: Model, mesh: DeviceMesh, plan: Any = None) -> Model:
     """Splits the weights over the ranks, in place, and the sequence between them. The model still
     computes what it did.
 
-    Inputs, outputs and gradients are as for `context_parallel`. The parameters become DTensors, so
-    make the optimizer afterwards.
+    Inputs, outputs and gradients are as for `context_parallel`. The parameters become DTensors,
+    also in the optimizers and the other modules that hold them.
 
     Args:
         model: On any device, the meta device too, or split by transformers as it was loaded.
@@ -93,13 +100,17 @@ def tensor_parallel(model: Model, mesh: DeviceMesh, plan: Any = None) -> Model:
                 f"{name} of {type(model).__name__} is a {type(parameter).__name__}, which cannot "
                 "be split; pass a model with ordinary parameters"
             )
+    transformers.check_names_for_split_weights(model)
     splits = plans.of_model(model) if plan is None else plans.of_styles(model, plan)
-    roles, dims = plans.roles(model, splits, mesh.size()), plans.split_dims(splits, mesh.size())
+    roles = plans.roles(model, splits, mesh.size())
+    dims: weights.Dims = dict.fromkeys(model.parameters()) | plans.split_dims(splits, mesh.size())
     _enable()
+    agreement.at_split(model, mesh, shares_parameters=False)
     transformers.remove_split(model)
-    weights.distribute(model, mesh, dims)
+    weights.move_buffers(model, mesh)
+    holders = weights.distribute(model, mesh, dims)
     entries = [each for each in model.modules() if next(each.parameters(), None) is not None]
-    _install(model, scope.ModelScope(mesh, scope.RULES, True), entries, roles)
+    _install(model, scope.ModelScope(mesh, scope.RULES, True), entries + holders, roles)
     transformers.tell_of_split_weights(model, mesh)
     return model
 
@@ -113,9 +124,10 @@ def _check(model: nn.Module, mesh: DeviceMesh) -> None:
     if mesh.ndim != 1:
         raise ValueError(f"the mesh has {mesh.ndim} dims; pass one of them, as mesh[name]")
     _groups.name_of(mesh)  # raises outside the mesh
-    if any(map(has_scope, model.modules())):
+    if any(map(scopes_of, model.modules())):
         raise ValueError(f"this {type(model).__name__} is split already; split a model only once")
     transformers.check_attention(model)
+    experts.check_version(model)
 
 
 def _refuse_split_weights(model: nn.Module) -> None:
@@ -153,10 +165,9 @@ def _install(
     roles: dict[nn.Module, modules.Role],
 ) -> None:
     transformers.use_torchs_layers(model)
-    agreement.share_random_state(shared.mesh)
-    first_call = agreement.FirstCall()
+    kernels.give_plain_tensors(model)
+    common = agreement.Agreement(model, shared.mesh)
     for module in filter(_has_forward, dict.fromkeys(entries)):
-        # A wrapper's generate() calls the model within it.
-        check = first_call if module is model or hasattr(type(module), "generate") else None
-        enter_in_forward(module, modules.Entry(shared, roles.get(module), check))
+        is_plain = not shared.splits_weights and "forward" not in vars(module)
+        enter_in_forward(module, modules.Entry(shared, roles.get(module), common, is_plain))
     transformers.allow_beam_search(model, shared.mesh)

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.overrides import TorchFunctionMode
 
 from fused_gather import _groups
 from fused_gather._collectives.all_reduce import all_reduce
-from fused_gather._models import shards
+from fused_gather._models import shards, versions
 
 
 def is_layer_of_experts(module: nn.Module) -> bool:
@@ -20,6 +21,24 @@ def is_layer_of_experts(module: nn.Module) -> bool:
         return False
     count = getattr(module, "num_experts", None)
     return all("." not in name and x.size(0) == count for name, x in module.named_parameters())
+
+
+def check_version(model: nn.Module) -> None:
+    for module in model.modules():
+        if "is_transposed" in vars(module) and "has_gate" in vars(module):
+            versions.require(module, "_is_expert_parallel", "split its experts")
+
+
+class _CountOneExpert(TorchFunctionMode):
+    """The layer counts its experts' tokens by `histc` from 0 to the last expert. With one expert
+    that means the range of the data, which takes in the skipped tokens and waits for the GPU."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function is torch.histc and kwargs == {"bins": 1, "min": 0, "max": 0}:
+            return (args[0] == 0).sum(dtype=args[0].dtype)[None]
+        return function(*args, **(kwargs or {}))
 
 
 class _Overlay:
@@ -70,6 +89,9 @@ def _on_own_experts(
 def _call(module: Any, attributes: dict[str, Any], tokens: Tensor, *routing: Tensor) -> Tensor:
     if tokens.size(0) == 0 or attributes.get("num_experts") == 0:
         result = torch.zeros_like(tokens)
+    elif attributes.get("num_experts") == 1:
+        with _CountOneExpert():
+            result = type(module).forward(_Overlay(module, attributes), tokens, *routing)
     else:
         result = type(module).forward(_Overlay(module, attributes), tokens, *routing)
     if torch.is_grad_enabled() and not result.requires_grad:

@@ -16,7 +16,7 @@ from fused_gather import _groups
 from fused_gather._collectives.all_reduce import all_reduce
 from fused_gather._collectives.gather import gather_ragged
 from fused_gather._collectives.reduce_scatter import reduce_scatter_unpad
-from fused_gather._models import shards
+from fused_gather._models import gradients, shards
 
 
 def linear(mesh: DeviceMesh, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
@@ -77,7 +77,9 @@ def _sum_up(mesh: DeviceMesh, term: Tensor, bias: Tensor | None = None) -> Tenso
     """Each rank keeps a piece of the sequence, if there is one to split."""
     if term.dim() != 3 or term.size(1) == 1:
         total = all_reduce(term, _groups.name_of(mesh))
-        return total if bias is None else total + shards.whole(bias).to(total.dtype)
+        if bias is None:
+            return total
+        return total + shards.whole(gradients.equalized(bias, mesh)).to(total.dtype)
     piece = reduce_scatter_unpad(term, 1, mesh)
     if bias is not None:
         piece = piece + shards.shared([bias], mesh)[0].to(piece.dtype)

@@ -33,8 +33,7 @@ def cross_entropy(
         return NotImplemented
     target, logits = shards.whole(target), shards.local(input)
     counts = target != ignore_index
-    is_valid = ~counts | ((target >= 0) & (target < input.size(1)))
-    names.assert_async(is_valid.all(), "a label lies outside the vocabulary")
+    _check_labels(target, input.size(1), ignore_index)
     if shards.dim_of(input) == 0:
         own = shards.own(target, 0, mesh)
         losses = F.cross_entropy(
@@ -42,10 +41,27 @@ def cross_entropy(
         )
         losses = gather_unpad(losses, 0, input.size(0), mesh, grad="slice")
     else:
-        losses = _over_classes(mesh, logits, input.size(1), target, label_smoothing) * counts
+        losses = _over_classes(mesh, logits, input.size(1), target, label_smoothing)
+    # A product would turn an ignored infinity into NaN, as in the gradient of a mean of nothing.
+    losses = losses.masked_fill(~counts, 0)
     total = losses if reduction == "none" else losses.sum()
     total = total / counts.sum() if reduction == "mean" else total
     return total if torch.is_autocast_enabled(logits.device.type) else total.to(logits.dtype)
+
+
+def _check_labels(labels: Tensor, num_classes: int, ignore_index: int) -> None:
+    """On all ranks, where torch's own check would fail only on the one that holds the label."""
+    is_valid = (labels == ignore_index) | ((labels >= 0) & (labels < num_classes))
+    names.assert_async(is_valid.all(), "a label lies outside the vocabulary")
+
+
+def check_index(_: DeviceMesh, input: Tensor, dim: int, index: Tensor, *__: Any, **___: Any) -> Any:
+    """The same for `gather` and `scatter`, as of labels' log-probabilities. DTensor runs them."""
+    if shards.dim_of(index) is None and isinstance(dim, int) and input.dim() > 0:
+        index = shards.whole(index)
+        is_valid = (index >= 0) & (index < input.size(dim))
+        names.assert_async(is_valid.all(), "an index lies outside the tensor that it picks from")
+    return NotImplemented
 
 
 def _over_classes(
@@ -82,6 +98,7 @@ def next_token_loss(
     if shift_labels is None:
         shift_labels = F.pad(labels, (0, 1), value=ignore_index)[..., 1:]
     shift_labels, mesh = shift_labels.to(logits.device), logits.device_mesh
+    _check_labels(shift_labels, vocab_size, ignore_index)
     if num_items_in_batch is None:
         num_items_in_batch = (shift_labels != ignore_index).sum()
     own = shards.own(shift_labels.reshape(logits.shape[:2]), 1, mesh)

@@ -1,5 +1,6 @@
 """What runs around the `forward` of a split model's modules."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
@@ -11,7 +12,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
 from fused_gather import _patches, _switch
-from fused_gather._models import agreement, layers, shards
+from fused_gather._models import layers, shards
+from fused_gather._models.agreement import Agreement
 from fused_gather._models.scope import ModelScope
 from fused_gather._torch import names
 
@@ -25,7 +27,22 @@ class Entry:
 
     scope: ModelScope
     role: Role | None
-    first_call: agreement.FirstCall | None
+    agreement: Agreement
+    # Whether the module is right without this entry, and so once it has been pickled.
+    can_be_left_out: bool
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle takes our `forward` for the class's own, so what it loads is an unsplit model."""
+        if not self.can_be_left_out:
+            raise TypeError(
+                f"this split {type(self.agreement.model).__name__} cannot be pickled, since it "
+                "would not run once loaded; call save_pretrained on all ranks, or save its "
+                "state_dict() with torch.distributed.checkpoint"
+            )
+        return type(None), ()
+
+    def __deepcopy__(self, memo: Any) -> "Entry":
+        return dataclasses.replace(self, agreement=copy.deepcopy(self.agreement, memo))
 
     def forward(self, module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self.role is not None:
@@ -39,8 +56,7 @@ class Entry:
             )
         if torch.compiler.is_compiling():
             _apply_patches()
-        elif self.first_call is not None:
-            self.first_call.check(self.scope.mesh, args, kwargs)
+        self.agreement.before_call(module, args, kwargs)
         result = self.scope.run(forward, *args, **kwargs)
         has_loss = module.training and kwargs.get("labels") is not None
         return _made_whole(result, _logits_of(result) if has_loss else None)

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 
 from fused_gather._dtensor import specs
 from fused_gather._dtensor.scope import COMPUTE_NOTHING, Scope, is_write, map_tensors
-from fused_gather._models import attention, copies, layers, losses, rows, shards
+from fused_gather._models import attention, copies, gradients, layers, losses, rows, shards
 from fused_gather._torch import names
 
 Rules = dict[str, Callable[..., Any]]
@@ -26,6 +26,7 @@ RULES: Rules = {
     "embedding": layers.embedding,
     "matmul": layers.matmul,
     "cross_entropy": losses.cross_entropy,
+    **dict.fromkeys(("gather", "scatter"), losses.check_index),
     **dict.fromkeys(("cat", "concat", "concatenate"), layers.cat),
 }
 # These two sets return copies in place of views, so only the models that need them get them.
@@ -44,14 +45,13 @@ _KEEP_SPLITS = {
     *("multiply", "divide", "subtract", "and", "or", "xor", "invert", "truediv", "float"),
 }
 _DESCRIBE = {
-    "size",
-    "dim",
-    "numel",
-    "stride",
-    "len",
-    "element_size",
-    "storage_offset",
-    "retain_grad",
+    *("size", "dim", "ndimension", "numel", "nelement", "len", "element_size", "get_device"),
+    *("stride", "storage_offset", "dim_order", "retain_grad", "result_type", "has_names"),
+}
+# These are about a weight itself, and give it no gradient.
+_OF_THE_OBJECT = {
+    *("register_hook", "register_post_accumulate_grad_hook", "detach", "requires_grad_", "grad"),
+    *("backward", "to_local", "__deepcopy__", "__reduce_ex__", "__repr__", "__get__", "__set__"),
 }
 _READ_VALUES = {"tolist", "numpy", "item", "__bool__", "__int__", "__float__", "__rmatmul__"}
 
@@ -87,12 +87,35 @@ def _may_write(function: Any) -> bool:
 
 
 class ModelScope(Scope):
-    def __init__(self, mesh: DeviceMesh, rules: Rules, splits_whole_attention: bool) -> None:
+    def __init__(self, mesh: DeviceMesh, rules: Rules, splits_weights: bool) -> None:
         super().__init__(mesh)
-        self.rules, self.splits_whole_attention = rules, splits_whole_attention
+        self.rules, self.splits_weights = rules, splits_weights
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        if name == "__get__":
+            name = getattr(function.__self__, "__name__", "")
+            name = name if name in gradients.EXACT else "__get__"
+        if name in _OF_THE_OBJECT or name in _DESCRIBE or not torch.is_grad_enabled():
+            return super().__torch_function__(function, types, args, kwargs)
+        tensors = specs.tensors_in([*args, *kwargs.values()])
+        if not any([gradients.is_replica(each, self.mesh) for each in tensors]):
+            return super().__torch_function__(function, types, args, kwargs)
+        if name in gradients.EXACT and (len(tensors) == 1 or name in COMPUTE_NOTHING):
+            result = super().__torch_function__(function, types, args, kwargs)
+            if gradients.is_replica(tensors[0], self.mesh):
+                gradients.mark(result)
+            return result
+        if not any([_is_split(each) for each in tensors]):
+            kept = 1 if is_write(name) else 0
+            args = (*args[:kept], *gradients.equalized(args[kept:], self.mesh, name))
+            kwargs = gradients.equalized(kwargs, self.mesh, name)
+        return super().__torch_function__(function, types, args, kwargs)
 
     def takes(self, function: Any, args: Any, kwargs: Any) -> bool:
-        if self.splits_whole_attention and getattr(function, "__name__", "") == ATTENTION:
+        if self.splits_weights and getattr(function, "__name__", "") == ATTENTION:
             return True
         return super().takes(function, args, kwargs)
 
@@ -121,6 +144,8 @@ class ModelScope(Scope):
                 f"{name} writes to an argument, and would get a gathered copy of a split tensor; "
                 "use an op that returns a new tensor"
             )
+        if kind == "whole" and is_split:
+            args, kwargs = [gradients.equalized(each, self.mesh, name) for each in (args, kwargs)]
         if kind != "view":  # a view stays a DTensor, so that a write to it reaches its base
             convert = shards.whole if kind == "whole" else _whole_unless_sharded
             args = map_tensors(convert, args)

@@ -1,6 +1,7 @@
 """What transformers' models need beside their `forward`. It changes only the given model."""
 
 import copy
+import dataclasses
 import functools
 from typing import Any
 
@@ -8,8 +9,9 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from fused_gather._dtensor.scope import Scope
-from fused_gather._models import losses
+from fused_gather._chunk import has_shard_under
+from fused_gather._dtensor.scope import Scope, enter_in_forward, scopes_of
+from fused_gather._models import agreement, losses, shards, versions, weights
 
 
 def _models_in(model: nn.Module) -> list[Any]:
@@ -29,6 +31,15 @@ def check_attention(model: nn.Module) -> None:
                 f"{type(each).__name__} has the attention {kind!r}, which cannot be split; load it "
                 "with attn_implementation='sdpa'"
             )
+
+
+def check_names_for_split_weights(model: nn.Module) -> None:
+    """Those that `tell_of_split_weights` sets. A version without one would ignore it."""
+    for each in _models_in(model)[:1]:
+        versions.require(each, "gather_sharded_state_dict_for_save", "save split weights")
+        versions.require(each, "_is_distributed_loading_by_transformers", "tell Trainer of a split")
+        if hasattr(each, "generate"):
+            versions.require(each, "_get_static_cache_init_shape", "size a static cache")
 
 
 def use_torchs_layers(model: nn.Module) -> None:
@@ -88,7 +99,7 @@ def _reorder_cache(scope: Scope, cache: Any, beams: Tensor) -> Any:
 def tell_of_split_weights(model: nn.Module, mesh: DeviceMesh) -> None:
     """`save_pretrained` then gathers them, and `Trainer` gives all ranks the same batch."""
     models = _models_in(model)
-    if not (models and hasattr(models[0], "gather_sharded_state_dict_for_save")):
+    if not models:
         return
     from transformers.distributed import DistributedConfig
 
@@ -99,14 +110,50 @@ def tell_of_split_weights(model: nn.Module, mesh: DeviceMesh) -> None:
     for module in model.modules():
         if vars(module).get("config") is shared:
             module.config = config
-        if isinstance(module, nn.Linear | nn.Embedding):
-            # To peft, this means that an adapter which it adds later sees whole tensors.
-            vars(module)["_hf_tp_plan"] = "colwise_gather_output"
+    _tell_peft(model)
     outer._tp_size, outer._device_mesh = mesh.size(), mesh
     outer._is_distributed_loading_by_transformers = True
     outer.gather_sharded_state_dict_for_save = _gather_for_the_writer
     # A static cache is whole here, so it must take its shape from its first keys.
     outer._get_static_cache_init_shape = type(None)
+    for each in models:
+        each._resize_token_embeddings = functools.partial(_resize_token_embeddings, each)
+
+
+def _tell_peft(model: nn.Module) -> None:
+    """To peft, this means that an adapter which it adds later sees whole tensors."""
+    for module in model.modules():
+        if isinstance(module, nn.Linear | nn.Embedding):
+            vars(module)["_hf_tp_plan"] = "colwise_gather_output"
+
+
+def _resize_token_embeddings(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """On whole weights, since it makes a new head. That one is then split as the old one was."""
+    entry = scopes_of(model)[0]
+    mesh, layers = entry.scope.mesh, [model.get_input_embeddings(), model.get_output_embeddings()]
+    found = [x for layer in layers if layer is not None for x in layer.parameters()]
+    split = dict.fromkeys(each for each in found if isinstance(each, DTensor))
+    if any(each.device_mesh != mesh for each in split):
+        raise ValueError(
+            f"the embeddings of this {type(model).__name__} are sharded by FSDP2; call "
+            "resize_token_embeddings before fully_shard"
+        )
+    named = model.named_parameters(remove_duplicate=False)
+    before = {name: shards.dim_of(each) for name, each in named if each in split}
+    agreement.share_generators(mesh)
+    weights.gather(model, list(split))
+    try:
+        return type(model)._resize_token_embeddings(model, *args, **kwargs)
+    finally:
+        dims: weights.Dims = {}
+        for name, dim in before.items():
+            each = model.get_parameter(name)
+            fits = dim is not None and not has_shard_under(1, each.size(dim), [mesh.size()])
+            dims[each] = dim if fits else None
+        for module in weights.distribute(model, mesh, dims):
+            if not scopes_of(module):
+                enter_in_forward(module, dataclasses.replace(entry, role=None))
+        _tell_peft(model)
 
 
 def _gather_for_the_writer(

@@ -1,5 +1,7 @@
 """Makes every parameter a DTensor, so that optimizers, clipping and FSDP2 see only one kind."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,34 +9,64 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
-from fused_gather._models import agreement, shards
+from fused_gather._models import holders, shards
+from fused_gather._models.agreement import replicas
+
+# For each parameter, the dim along which it is split, or None if it stays whole.
+Dims = dict[nn.Parameter, int | None]
 
 
-def distribute(model: nn.Module, mesh: DeviceMesh, dims: dict[nn.Parameter, int]) -> None:
-    """One at a time, so that the device never holds more than one whole. It empties `dims`."""
-    owners: dict[nn.Parameter, list[tuple[nn.Module, str]]] = {}
+def move_buffers(model: nn.Module, mesh: DeviceMesh) -> None:
     for module in model.modules():
-        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-            owners.setdefault(parameter, []).append((module, name))
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, buffer if buffer.is_meta else buffer.to(mesh.device_type))
-            agreement.take_from_first_rank(getattr(module, name), mesh)
-        module.register_load_state_dict_pre_hook(_take_own_pieces)
-    while owners:
-        parameter, places = owners.popitem()
-        value = _placed(parameter.detach(), dims.pop(parameter, None), mesh)
-        parameter = nn.Parameter(value, parameter.requires_grad)
-        for module, name in places:
-            setattr(module, name, parameter)
+
+
+def distribute(model: nn.Module, mesh: DeviceMesh, dims: Dims) -> list[nn.Module]:
+    """Returns the modules that hold these parameters, within the model or not. It empties `dims`,
+    so that the device never holds more than one whole."""
+    found = holders.Holders(model, dims)
+    while dims:
+        parameter, dim = dims.popitem()
+        found.replace(parameter, functools.partial(_placed, dim=dim, mesh=mesh), _for_shards)
+    for module in found.modules:
+        hooks = module._load_state_dict_pre_hooks.values()
+        if all(each.hook is not _take_own_pieces for each in hooks):
+            module.register_load_state_dict_pre_hook(_take_own_pieces)
+    return found.modules
+
+
+def gather(model: nn.Module, parameters: list[nn.Parameter]) -> None:
+    """Makes them plain again."""
+    found = holders.Holders(model, parameters)
+    for each in parameters:
+        found.replace(each, lambda value: shards.whole(value).clone(), _for_shards)
 
 
 def _placed(value: Tensor, dim: int | None, mesh: DeviceMesh) -> DTensor:
     if dim is not None and shards.dim_of(value) == dim:
         return shards.join(shards.local(value), dim, value.size(dim), mesh)
     value = shards.whole(value)
-    value = value if value.is_meta else value.to(mesh.device_type)
-    agreement.take_from_first_rank(value, mesh)
+    value = value if value.is_meta else value.to(mesh.device_type).contiguous()
+    replicas.take_from_first_rank(value, mesh)
     return _own_piece(value, mesh, [Replicate() if dim is None else Shard(dim)])
+
+
+def _for_shards(hook: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
+    """A hook that was written for the whole gradient still gets that."""
+
+    def run(grad: Tensor) -> Any:
+        if not isinstance(grad, DTensor):
+            return hook(grad)
+        whole = shards.whole(grad)
+        result, dim = hook(whole), shards.dim_of(grad)
+        result = whole if result is None else result
+        if dim is None:
+            return DTensor.from_local(result, grad.device_mesh, run_check=False)
+        piece = shards.own(result, dim, grad.device_mesh)
+        return shards.join(piece, dim, grad.size(dim), grad.device_mesh)
+
+    return run
 
 
 def _own_piece(value: Tensor, mesh: DeviceMesh, placements: Any) -> DTensor:

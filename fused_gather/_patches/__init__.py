@@ -7,6 +7,7 @@ import warnings
 import torch
 
 from fused_gather._ops import anchors
+from fused_gather._patches.changes import Change
 from fused_gather._patches.table import PATCHES, Patch
 from fused_gather._torch import (
     NEWEST_TORCH,
@@ -23,6 +24,8 @@ __all__ = ["PATCHES"]
 _applied: set[Patch] = set()
 # These are asked for in every such call.
 _OFTEN = {name: {x for x in PATCHES if x.feature == name} for name in ("async_op", "gathered_view")}
+# Changes to another library, by target. Which there are depends on the models that were split.
+_of_libraries: dict[str, Change] = {}
 _lock = threading.RLock()
 
 
@@ -43,6 +46,16 @@ def switch_to(features: set[str]) -> None:
             _applied.remove(patch)
             patch.change.undo()
     _apply(features)
+    for change in _of_libraries.values():
+        change.apply() if features else change.undo()
+
+
+def add_for_library(change: Change) -> None:
+    """It is applied now, and again whenever `enable()` is."""
+    if change.target not in _of_libraries:
+        change.check()
+        change.apply()
+        _of_libraries[change.target] = change
 
 
 def apply_for(feature: str) -> None:

@@ -210,20 +210,22 @@ class OnRead(Change):
 
 @dataclass(eq=False)
 class Override(Change):
-    """Gives a class methods of its own for some that it inherits. The target names the first."""
+    """Gives a class methods of its own for some that it inherits. The target names the first.
 
-    names: tuple[str, ...]
-    # What Wrap's `replacement` is, for each of them.
-    replacement: Callable[..., Any]
+    For an attribute among them, the replacement takes the place of its setter.
+    """
+
+    # For each name, what Wrap's `replacement` is.
+    replacements: dict[str, Callable[..., Any]]
     _methods: dict[str, Any] = field(default_factory=dict, init=False)
 
     def check(self) -> None:
         super().check()
-        if not self._methods and (own := [name for name in self.names if name in vars(self.owner)]):
+        if not self._methods and (own := [x for x in self.replacements if x in vars(self.owner)]):
             raise unsupported(self.target.replace(":", ".").rpartition(".")[0], f"defines {own}")
 
     def apply(self) -> None:
-        for name in self.names:
+        for name in self.replacements:
             self._methods[name] = self._method(name)
             setattr(self.owner, name, self._methods[name])
 
@@ -237,14 +239,15 @@ class Override(Change):
         return bool(self._methods)
 
     def _method(self, name: str) -> Any:
-        original = getattr(self.owner, name)
+        inherited, replacement = getattr(self.owner, name), self.replacements[name]
+        original = inherited if callable(inherited) else inherited.__set__
 
         @functools.wraps(original)
-        def method(instance: Any) -> Any:
-            return self.replacement(original, instance)
+        def method(*args: Any) -> Any:
+            return replacement(original, *args)
 
         compiler.never_compile(method)
-        return method
+        return method if callable(inherited) else property(inherited.__get__, method)
 
 
 @dataclass(eq=False)

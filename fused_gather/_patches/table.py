@@ -15,6 +15,7 @@ from fused_gather._dtensor import (
     from_local,
     guards,
     local_map,
+    parameters,
     placements,
     plans,
     rules,
@@ -145,7 +146,8 @@ PATCHES = [
         "torch._library.simple_registry:GenericTorchDispatchRuleHolder.find",
         "self, torch_dispatch_class", rules.find_dispatch_rule)),
     Patch("enable", "lone_reader", Override(
-        f"{_TENSOR}:DTensor.item", scalars.METHODS, scalars.read_or_refuse)),
+        f"{_TENSOR}:DTensor.item",
+        dict.fromkeys(scalars.METHODS, scalars.read_or_refuse) | {"data": parameters.set_data})),
     Patch("enable", "growing_batch", Wrap(
         f"{_TENSOR}._ops.utils:is_tensor_shardable", "shape, spec, ...", plans.is_shardable),
         saves="one graph for batches shorter and longer than the mesh"),

@@ -113,6 +113,8 @@ inductor_config = find("torch._inductor.config")
 
 pytree = find("torch.utils._pytree")
 
+composable_states = find("torch.distributed._composable_state:_module_state_mapping")
+
 # Collectives
 c10d = find("torch:ops._c10d_functional")
 view_chunk_cat = find("torch._utils:_maybe_view_chunk_cat")

@@ -1,11 +1,6 @@
-"""Attention with dropout, drawn from a seed of the rank's own.
-
-From a generator that they share, ranks would draw the same numbers, and different amounts of them.
-A compiled graph cannot change seeds, so this is an op. Its backward pass runs the kernel again.
-"""
+"""Attention with dropout, from a seed of the rank's own. The backward pass runs the kernel again."""
 
 import contextlib
-import hashlib
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,22 +10,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from fused_gather._collectives.attention import kernels
-
-
-def _generator(device: torch.device) -> torch.Generator:
-    is_cpu = device.type == "cpu"
-    return torch.default_generator if is_cpu else torch.cuda.default_generators[device.index]
-
-
-@contextlib.contextmanager
-def _seeded(device: torch.device, seed: Tensor) -> Iterator[None]:
-    generator = _generator(device)
-    state = generator.get_state()
-    generator.manual_seed(int(seed))
-    try:
-        yield
-    finally:
-        generator.set_state(state)
+from fused_gather._collectives.own_draws import TAGS, next_seed, seeded
 
 
 @contextlib.contextmanager
@@ -60,9 +40,7 @@ def attend(
     return _forward(*tensors, start, dropout_p, scale, learned, rank)[0]
 
 
-@torch.library.custom_op(
-    "fused_gather::_attention_dropout", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,)
-)
+@torch.library.custom_op("fused_gather::_attention_dropout", mutates_args=(), tags=TAGS)
 def _forward(
     query: Tensor,
     key: Tensor,
@@ -74,14 +52,12 @@ def _forward(
     learned: list[bool],
     rank: int,
 ) -> tuple[Tensor, Tensor]:
-    state = _generator(query.device).get_state().numpy().tobytes()
-    digest = hashlib.blake2b(state, digest_size=7, salt=str(rank).encode()).digest()
-    torch.rand(1, device=query.device)  # the same step on every rank, for the next call's seed
-    seed = torch.tensor(int.from_bytes(digest, "little"), device="cpu")
+    seed = next_seed(query.device, rank)
     # As in the backward pass, since torch picks its kernel by what needs a gradient.
-    with _seeded(query.device, seed), _recording() if any(learned) else contextlib.nullcontext():
+    with seeded(query.device, seed), _recording() if any(learned) else contextlib.nullcontext():
         leaves = _leaves([query, key, value, mask], learned)
-        return kernels.attend(*leaves, start, dropout_p, scale).detach().contiguous(), seed
+        result = kernels.attend(*leaves, start, dropout_p, scale)
+    return result.detach().contiguous(), torch.tensor(seed, device="cpu")
 
 
 @_forward.register_fake
@@ -90,7 +66,9 @@ def _(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tenso
     return query.new_empty(*query.shape[:3], value.size(3)), seed
 
 
-@torch.library.custom_op("fused_gather::_attention_dropout_backward", mutates_args=())
+@torch.library.custom_op(
+    "fused_gather::_attention_dropout_backward", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
+)
 def _backward(
     grad: Tensor,
     seed: Tensor,
@@ -100,7 +78,7 @@ def _backward(
     scale: float | None,
     learned: list[bool],
 ) -> list[Tensor]:
-    with _seeded(grad.device, seed), _recording():
+    with seeded(grad.device, int(seed)), _recording():
         leaves = _leaves(tensors, learned)
         result = kernels.attend(*leaves, start, dropout_p, scale)
         grads = torch.autograd.grad(result, list(itertools.compress(leaves, learned)), grad)

@@ -28,7 +28,9 @@ def cut(mask: Tensor, dim: int, start: int, length: int) -> Tensor:
 def for_gpu(mask: Tensor, num_keys: int) -> Tensor:
     """Its kernels read dense rows, from an aligned address. A cut may start at any."""
     mask, is_known = mask.expand(*mask.shape[:-1], num_keys), names.statically_known_true
-    is_aligned = mask.dtype == torch.bool or is_known(mask.storage_offset() * mask.itemsize % 16 == 0)
+    is_aligned = mask.dtype == torch.bool or is_known(
+        mask.storage_offset() * mask.itemsize % 16 == 0
+    )
     if is_aligned and is_known(mask.stride(-1) == 1):
         return mask
     for dim in range(mask.dim() - 1):

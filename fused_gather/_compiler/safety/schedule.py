@@ -24,7 +24,7 @@ def keep_ranks_in_step(original: Callable[..., Any], nodes: list[Any], *args: An
     graph = names.inductor("virtualized:V").graph
     if passes.holds_ours(graph.module.graph):
         is_collective = names.inductor("utils:contains_collective")
-        sending = [node for node in nodes if is_collective(node) or _is_pipeline(node)]
+        sending = [node for node in nodes if is_collective(node) or _sends_within(node)]
         for first, second in itertools.pairwise(sending):
             result = next(iter(second.get_buffer_names()))
             for name in first.get_buffer_names():
@@ -51,9 +51,10 @@ def _fuse_without_guards(graph: Any, nodes: list[Any]) -> None:
     graph.scheduler.fuse_nodes = names.inductor_config.patch(setting)(graph.scheduler.fuse_nodes)
 
 
-def _is_pipeline(node: Any) -> bool:
-    op = getattr(node.node, "op_overload", None)
-    return str(op).startswith(("symm_mem.fused_", "fused_gather._pipelined_"))
+def _sends_within(node: Any) -> bool:
+    """A pipeline, or the comparison of a split model's inputs."""
+    op = str(getattr(node.node, "op_overload", None))
+    return op.startswith(("symm_mem.fused_", "fused_gather._pipelined_", "fused_gather._compare_"))
 
 
 def _may_differ_by_rank(graph: Any) -> bool:

@@ -1,0 +1,71 @@
+"""Code that handles a DTensor parameter as it would a plain one, outside any forward pass."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor, Partial, Replicate
+
+from fused_gather._chunk import has_shard_under
+from fused_gather._dtensor import model_meshes, plain_operands, scalars, specs
+from fused_gather._dtensor.call import Call
+from fused_gather._torch import compiler, fsdp, names
+
+UNSCALE = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
+
+
+def set_data(original: Callable[..., None], tensor: DTensor, value: Any) -> None:
+    """Torch gives the wrapper the value's shape and dtype, and leaves it its old shard."""
+    if specs.is_plain(value) and _takes_plain_tensors([tensor]):
+        value = specs.replicated(value.detach(), tensor.device_mesh)
+    if isinstance(value, DTensor):
+        with torch.no_grad():
+            value = _placed_like(tensor, value)
+    original(tensor, value)
+    tensor._local_tensor, tensor._spec = value._local_tensor.detach(), value._spec
+    fsdp.note_new_data(tensor)
+
+
+def _placed_like(tensor: DTensor, value: DTensor) -> DTensor:
+    """So that the tensor's gradient and its optimizer's state still fit."""
+    if value.device_mesh != tensor.device_mesh or value.placements == tensor.placements:
+        return value
+    if value.shape == tensor.shape:
+        specs.assign(placed := torch.empty_like(tensor, dtype=value.dtype), value)
+        return placed
+    fits = value.dim() == tensor.dim() and not any(
+        has_shard_under(1, value.size(dim), over) for dim, over in specs.splits_of(tensor).items()
+    )
+    return specs.place(value, specs.without_terms(tensor.placements)) if fits else value
+
+
+def _takes_plain_tensors(tensors: list[DTensor]) -> bool:
+    is_split_model = all(model_meshes.has(each.device_mesh) for each in tensors)
+    return is_split_model or model_meshes.is_in_optimizer_step()
+
+
+def meets_whole_tensors(call: Call) -> bool:
+    """Such as an optimizer's state, a mask or an adapter's product. One that needs a gradient would
+    get a DTensor."""
+    plain = list(filter(specs.is_plain, specs.tensors_in([call.args, call.kwargs])))
+    if compiler.is_compiling() or not any(each.dim() > 0 for each in plain):
+        return False
+    is_learned = torch.is_grad_enabled() and any(each.requires_grad for each in plain)
+    return not is_learned and _takes_plain_tensors(call.inputs)
+
+
+def run_with_whole_tensors(call: Call) -> Any:
+    written = specs.tensors_in([call.given[name] for name in names.written_arguments(call.op)])
+    if written and not call.written:  # a plain tensor stays one
+        return scalars.run_on_values(call)
+    return plain_operands.replicate(call)
+
+
+def unscale(call: Call) -> None:
+    """Torch tells the other ranks of an overflow only if the first gradient is sharded."""
+    grads, found = call.args[:2]
+    call.again_on(lambda each: each._local_tensor)
+    for mesh in dict.fromkeys(each.device_mesh for each in grads):
+        by_dim = zip(*[x.placements for x in grads if x.device_mesh == mesh], strict=True)
+        terms = [Replicate() if {*each} == {Replicate()} else Partial("max") for each in by_dim]
+        found.copy_(scalars.value_of(specs.wrap(found, mesh, terms, found.shape)))

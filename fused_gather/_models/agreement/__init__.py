@@ -1,0 +1,108 @@
+"""Before each outermost call, the ranks of a split model make sure that they start alike.
+
+Their hosts exchange a few digests. Inputs that differ are an error. Generators and replicated
+weights that differ take the first rank's values.
+"""
+
+import collections
+import copy
+import struct
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from fused_gather import _groups
+from fused_gather._dtensor import model_meshes
+from fused_gather._models.agreement import generators, inputs, replicas
+from fused_gather._models.agreement.hosts import Hosts
+from fused_gather._torch import compiler, names, traced_arguments
+
+_STATE = struct.Struct("I?")
+
+
+class Agreement:
+    def __init__(self, model: nn.Module, mesh: DeviceMesh) -> None:
+        self.model, self.mesh = model, mesh
+        # Which parameters the model had at its last call.
+        self._parameters: list[Any] | None = None
+
+    def __deepcopy__(self, memo: Any) -> "Agreement":
+        return Agreement(copy.deepcopy(self.model, memo), self.mesh)
+
+    def before_call(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        if not torch.compiler.is_compiling():
+            self.check(module, {**dict(enumerate(args)), **kwargs})
+        elif torch.compiler.is_dynamo_compiling() and not compiler.is_exporting():
+            names.comptime(_check_when_run)
+
+    @torch.compiler.disable
+    def check(self, module: nn.Module, arguments: dict[Any, Any]) -> None:
+        model_meshes.add(self.mesh)
+        if self.mesh.size() == 1 or _is_capturing(self.mesh.device_type):
+            return
+        with names.disable_current_modes(), names.DisableFuncTorch():
+            hosts, is_first = Hosts.of(_groups.name_of(self.mesh)), self._parameters is None
+            parameters, states = replicas.identify(self.model), generators.states(self.mesh)
+            own = _STATE.pack(inputs.digest(states), parameters != self._parameters)
+            given = inputs.Inputs({"the module": module, **arguments}, waits=is_first)
+            hosts.num_calls += 1
+            found = [_STATE.unpack(each) for each in inputs.compare(given, hosts, own)]
+            if any(digest != found[0][0] for digest, _ in found):
+                generators.take_first(states, hosts)
+            if any(has_changed for _, has_changed in found):
+                replicas.share(self.model, self.mesh)
+                self._parameters = parameters
+
+
+def at_split(model: nn.Module, mesh: DeviceMesh, shares_parameters: bool) -> None:
+    replicas.share(model, mesh, shares_parameters)
+    model_meshes.add(mesh)
+    share_generators(mesh)
+
+
+def share_generators(mesh: DeviceMesh) -> None:
+    generators.take_first(generators.states(mesh), Hosts.of(_groups.name_of(mesh)))
+
+
+def _is_capturing(device_type: str) -> bool:
+    """A CUDA graph's replay runs no host code, and its capture may read no state."""
+    return device_type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def _check_when_run(frame: Any) -> None:
+    """What the compiled function is given is checked before its graph, by the eager code. So the
+    check adds no guard, and comes before any draw. What the graph computes is checked by an op."""
+    call = traced_arguments.Call(frame)
+    mesh = call.value_of("self").mesh
+    model_meshes.add(mesh)
+    call.run_before_graph(_check_given, "self", "module")
+    if call.tensors or call.sizes:
+        call.add_to_graph(torch.ops.fused_gather._compare_inputs.default, _groups.name_of(mesh))
+
+
+@torch.compiler.disable
+def _check_given(agreement: Agreement, module: nn.Module, keys: Any, *values: Any) -> None:
+    arguments = collections.defaultdict(list)
+    for key, value in zip(keys, values, strict=True):
+        arguments[key].append(value)
+    agreement.check(module, {key: x[0] if len(x) == 1 else x for key, x in arguments.items()})
+
+
+@torch.library.custom_op(
+    "fused_gather::_compare_inputs", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
+)
+def _compare_inputs(tensors: list[Tensor], sizes: list[int], group_name: str) -> Tensor:
+    if not any(_is_capturing(each.device.type) for each in tensors):
+        given = inputs.Inputs({"what the graph computes": [*tensors, *sizes]}, waits=False)
+        inputs.compare(given, Hosts.of(group_name))
+    return _nothing(tensors)
+
+
+@_compare_inputs.register_fake
+def _nothing(tensors: list[Tensor], *_: Any) -> Tensor:
+    return torch.empty(0, dtype=torch.bool, device=tensors[0].device if tensors else "cpu")
+
+
+torch.fx.node.has_side_effect(torch.ops.fused_gather._compare_inputs.default)
