@@ -16,6 +16,11 @@ def all_reduce(term: Tensor, group_name: str) -> Tensor:
     return _Combine.apply(term, group_name, True)
 
 
+def broadcast(tensor: Tensor, group_name: str) -> Tensor:
+    """The first rank's, of tensors that differ only in their rounding."""
+    return _Combine.apply(tensor, group_name, False)
+
+
 def sum_gradients(tensors: list[Tensor], group_name: str, in_place: bool = False) -> list[Tensor]:
     """For tensors that are the same on all ranks, and of which each rank uses another part. One
     collective serves them all. `in_place` is for a gradient that nothing else holds."""

@@ -22,11 +22,14 @@ def note_operands(*operands: Any) -> None:
             node.metadata[_KEY] = True
 
 
-def convert_gradients(node: Any, mesh: DeviceMesh) -> None:
+def is_models_own(node: Any) -> bool:
     module = getattr(getattr(node, "_forward_cls", None), "__module__", "torch")
-    if module.partition(".")[0] not in ("torch", "fused_gather"):
-        kinds = [_wants_a_dtensor(each) for each, _ in node.next_functions]
-        node.register_hook(functools.partial(_convert, kinds, mesh))
+    return module.partition(".")[0] not in ("torch", "fused_gather")
+
+
+def convert_gradients(node: Any, mesh: DeviceMesh) -> None:
+    kinds = [_wants_a_dtensor(each) for each, _ in node.next_functions]
+    node.register_hook(functools.partial(_convert, kinds, mesh))
 
 
 def _wants_a_dtensor(node: Any) -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from fused_gather._chunk import has_shard_under
-from fused_gather._dtensor import copies, plans
+from fused_gather._dtensor import copies, plans, second_derivatives
 from fused_gather._dtensor.call import Call
 from fused_gather._dtensor.specs import global_strides, splits_of
 from fused_gather._torch import compiler, names
@@ -147,18 +147,21 @@ def fix_sizes(call: Call) -> Any:
 
 def keep_forward_strides(original: Callable[..., Any], ctx: Any, grad: Any) -> Any:
     """The backward of to_local() guesses the whole's strides from the shard's, and compares them
-    with the true ones, which guards on whether the length is even."""
-    spec = ctx.dtensor_spec
-    if grad is None or not any(
-        p.is_shard() and _may_vary(spec.shape[p.dim]) for p in spec.placements
-    ):
+    with the true ones, which guards on whether the length is even. Older ones record no graph."""
+    spec, is_recorded = ctx.dtensor_spec, second_derivatives.is_recorded(grad)
+    may_vary = any(p.is_shard() and _may_vary(spec.shape[p.dim]) for p in spec.placements)
+    if grad is None or not (may_vary or is_recorded):
         return original(ctx, grad)
     grad = grad.contiguous()
     placements = ctx.grad_placements or [
         Replicate() if p.is_partial() else p for p in spec.placements
     ]
     stride = global_strides(grad, spec.shape)
-    return DTensor.from_local(grad, spec.mesh, placements, shape=spec.shape, stride=stride), None
+    result = DTensor.from_local(grad, spec.mesh, placements, shape=spec.shape, stride=stride)
+    if is_recorded:  # the node before this one may be that of a full_tensor() outside any scope
+        for node in (result.grad_fn, ctx.next_functions[0][0]):
+            second_derivatives.keep_graph(node)
+    return result, None
 
 
 def _may_vary(size: int) -> bool:

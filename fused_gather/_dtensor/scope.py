@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
-from fused_gather._dtensor import functions, specs
+from fused_gather._dtensor import functions, second_derivatives, specs
 from fused_gather._torch import names
 
 _KEY = "fused_gather.scope"
@@ -157,9 +157,15 @@ class Scope(TorchFunctionMode):
             if inputs := node.next_functions:  # a parameter's node outlives the pass
                 node.metadata[_KEY] = self.mesh
                 nodes += [each for each, _ in inputs]
-                functions.convert_gradients(node, self.mesh)
+                self.adapt(node)
             if hasattr(node, "run_function"):  # a reentrant checkpoint
                 node.run_function = functools.partial(self.run, node.run_function)
+
+    def adapt(self, node: Any) -> None:
+        """For each node that autograd made in the scope."""
+        if functions.is_models_own(node):
+            functions.convert_gradients(node, self.mesh)
+        second_derivatives.keep_graph(node)
 
     def __deepcopy__(self, memo: Any) -> "Scope":
         return self

@@ -5,6 +5,7 @@ whole tensors gets each rank's own result, and kernels that add with atomics rou
 time. So there all ranks take the first one's gradient.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -13,8 +14,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from fused_gather import _groups
-from fused_gather._collectives.all_reduce import broadcast_gradients
+from fused_gather._collectives.all_reduce import broadcast, broadcast_gradients
 from fused_gather._dtensor.scope import map_tensors
+from fused_gather._models import shards
 
 # Their gradients are exact, so the result stands for the weight, and may yet meet shards.
 EXACT = {
@@ -27,18 +29,42 @@ _MARK = "_fused_gather_is_weight"
 
 
 def is_replica(tensor: Tensor, mesh: DeviceMesh) -> bool:
-    """The local tensor of a sharded parameter poses as one too, but not by its type."""
-    if isinstance(tensor, DTensor):
-        is_weight = isinstance(tensor, nn.Parameter) or hasattr(tensor, _MARK)
-        is_weight = is_weight and tensor.placements[0].is_replicate() and tensor.device_mesh == mesh
-    else:
-        is_weight = type(tensor) is nn.Parameter or hasattr(tensor, _MARK)
-    return is_weight and tensor.requires_grad
+    """The local tensor of a sharded parameter poses as a parameter too, but is no leaf."""
+    if not tensor.requires_grad:
+        return False
+    if not isinstance(tensor, DTensor):
+        return (isinstance(tensor, nn.Parameter) and tensor.is_leaf) or hasattr(tensor, _MARK)
+    is_weight = isinstance(tensor, nn.Parameter) or hasattr(tensor, _MARK)
+    return is_weight and tensor.placements[0].is_replicate() and tensor.device_mesh == mesh
 
 
 def mark(result: Any) -> None:
-    if isinstance(result, Tensor) and not isinstance(result, nn.Parameter):
+    if isinstance(result, Tensor):
         setattr(result, _MARK, True)
+        if not torch.compiler.is_compiling() and result.grad_fn is not None:
+            result.grad_fn.metadata[_MARK] = True
+
+
+def equalize_in(node: Any, mesh: DeviceMesh) -> None:
+    """For that of a model's own autograd function, whose call no mode sees."""
+
+    def is_of_a_replica(source: Any) -> bool:
+        if hasattr(source, "variable"):
+            return is_replica(source.variable, mesh)
+        return source is not None and _MARK in source.metadata
+
+    if any(chosen := [is_of_a_replica(source) for source, _ in node.next_functions]):
+        node.register_hook(functools.partial(_take_first, chosen, mesh))
+
+
+def _take_first(chosen: list[bool], mesh: DeviceMesh, grads: Any, _: Any) -> tuple[Any, ...]:
+    def convert(grad: Any, is_chosen: bool) -> Any:
+        if grad is None or not is_chosen:
+            return grad
+        first = broadcast(shards.whole(grad), _groups.name_of(mesh))
+        return DTensor.from_local(first, mesh) if isinstance(grad, DTensor) else first
+
+    return tuple(map(convert, grads, chosen))
 
 
 def equalized(values: Any, mesh: DeviceMesh, name: str = "") -> Any:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from fused_gather._dtensor import specs
+from fused_gather._dtensor import functions, specs
 from fused_gather._dtensor.scope import COMPUTE_NOTHING, Scope, is_write, map_tensors
 from fused_gather._models import attention, copies, gradients, layers, losses, rows, shards
 from fused_gather._torch import names
@@ -105,7 +105,7 @@ class ModelScope(Scope):
             return super().__torch_function__(function, types, args, kwargs)
         if name in gradients.EXACT and (len(tensors) == 1 or name in COMPUTE_NOTHING):
             result = super().__torch_function__(function, types, args, kwargs)
-            if gradients.is_replica(tensors[0], self.mesh):
+            if result is not tensors[0] and gradients.is_replica(tensors[0], self.mesh):
                 gradients.mark(result)
             return result
         if not any([_is_split(each) for each in tensors]):
@@ -113,6 +113,11 @@ class ModelScope(Scope):
             args = (*args[:kept], *gradients.equalized(args[kept:], self.mesh, name))
             kwargs = gradients.equalized(kwargs, self.mesh, name)
         return super().__torch_function__(function, types, args, kwargs)
+
+    def adapt(self, node: Any) -> None:
+        super().adapt(node)
+        if functions.is_models_own(node):
+            gradients.equalize_in(node, self.mesh)
 
     def takes(self, function: Any, args: Any, kwargs: Any) -> bool:
         if self.splits_weights and getattr(function, "__name__", "") == ATTENTION:

@@ -16,9 +16,11 @@ def _dynamo(path: str) -> Any:
 
 
 class Call:
-    """From the `comptime` frame of a function with the locals `args` and `kwargs`."""
+    """From the `comptime` frame of a function with the locals `args` and `kwargs`. Within an object
+    whose class fails `is_record`, numbers and strings are left out."""
 
-    def __init__(self, frame: Any) -> None:
+    def __init__(self, frame: Any, is_record: Callable[[type], bool]) -> None:
+        self._is_record = is_record
         self._frame, self._output = frame, names.Tracer.current_tx().output
         # The parts that exist before the graph runs, each with its argument's position or name.
         self._given: list[tuple[Any, Any]] = []
@@ -26,9 +28,9 @@ class Call:
         self.tensors: list[Any] = []
         self.sizes: list[Any] = []
         for index, variable in enumerate(self._local("args").realize().items):
-            self._add(index, variable, ())
+            self._add(index, variable, (), True)
         for key, variable in self._local("kwargs").realize().items.items():
-            self._add(key.vt.as_python_constant(), variable, ())
+            self._add(key.vt.as_python_constant(), variable, (), True)
 
     def value_of(self, name: str) -> Any:
         return self._local(name).realize().value
@@ -54,7 +56,10 @@ class Call:
     def _local(self, name: str) -> Any:
         return self._frame.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker()
 
-    def _add(self, key: Any, variable: Any, parents: tuple[int, ...]) -> None:
+    def _add(self, key: Any, variable: Any, parents: tuple[int, ...], is_data: bool) -> None:
+        kind = variable.realize().python_type() if variable.is_realized() else variable.peek_type()
+        if not is_data and issubclass(kind, int | float | str | torch.SymInt):
+            return
         source, effects = variable.source, self._output.side_effects
         is_given = source is not None and any(
             _dynamo(f"source:is_from_{each}_source")(source) for each in ("local", "global")
@@ -78,7 +83,7 @@ class Call:
             self.tensors.append(variable.proxy)
         else:
             for member in _members_of(variable, effects):
-                self._add(key, member, (*parents, id(variable)))
+                self._add(key, member, (*parents, id(variable)), is_data and self._is_record(kind))
 
 
 def _is_changed(variable: Any, effects: Any) -> bool:

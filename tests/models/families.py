@@ -5,14 +5,20 @@ import contextlib
 import copy
 from unittest import mock
 
+import pytest
 import torch
+import torch.distributed as dist
+from torch import nn
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from fused_gather import context_parallel, gather_unpad, tensor_parallel
 from fused_gather._dtensor import fallback
 from tests.support.models import whole
 
+each_call = pytest.mark.parametrize("call", [context_parallel, tensor_parallel])
 VOCABULARY = 101
 # Each is set where a family's config has it.
 SMALL = {
@@ -164,3 +170,26 @@ def logged_gathers():
         mock.patch.object(fallback._log, "warning", lambda text, *x: lines.append(text % x)),
     ):
         yield lines
+
+
+def assert_equal_on_all_ranks(*tensors, group=None):
+    for each in tensors:
+        gathered = gather_unpad(whole(each).detach()[None], 0, dist.get_world_size(group), group)
+        assert all(torch.equal(other, gathered[0]) for other in gathered)
+
+
+class Block(nn.Module):
+    """`extra(block, x)` runs on what enters it."""
+
+    def __init__(self, extra=lambda _, x: x):
+        super().__init__()
+        self.up, self.down, self.extra = nn.Linear(4, 5), nn.Linear(5, 4), extra
+
+    def forward(self, x):
+        return x + self.down(self.up(self.extra(self, x)).tanh())
+
+
+def plan_for(call, blocks="*"):
+    """The further arguments of that call, for a model of `Block`s."""
+    styles = {f"{blocks}.up": ColwiseParallel(), f"{blocks}.down": RowwiseParallel()}
+    return [styles] * (call is tensor_parallel)

@@ -8,18 +8,21 @@ import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.testing import assert_close
 
 import fused_gather
 from fused_gather import context_parallel, tensor_parallel
 from tests.models import census
 from tests.models.families import (
+    assert_equal_on_all_ranks,
     assert_near,
     both,
     check_step,
+    each_call,
     logged_gathers,
     names_with_a_plan,
+    plan_for,
     text,
     tiny,
 )
@@ -29,7 +32,6 @@ from tests.support.models import whole
 from tests.support.world import on_ranks
 
 slow, core = pytest.mark.slow, pytest.mark.core
-each_call = pytest.mark.parametrize("call", [context_parallel, tensor_parallel])
 PATHS = "staged", "cuda"
 
 
@@ -99,6 +101,43 @@ def test_experts(world, call, implementation):
     for batch, length in [(3, 13), (1, 13), (1, 2)]:
         inputs = text(batch, length, world.device) | {"output_router_logits": batch == 3}
         check_step(model, unsharded, inputs)
+
+
+def bytes_saved_by(model, inputs):
+    sizes = []
+
+    def pack(tensor):
+        sizes.append(tensor.numel() * tensor.itemsize)
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        model(**inputs).loss.backward()
+    return sum(sizes)
+
+
+def with_kept_shards(model, mesh):
+    fused_gather.enable(keep_sharded=True)
+    plan = {"mlp.[gu]*_proj": ColwiseParallel(), "mlp.down_proj": RowwiseParallel()}
+    for block in model.model.layers:
+        parallelize_module(block, mesh, plan)
+    return model
+
+
+@pytest.mark.parametrize("call", [context_parallel, tensor_parallel, with_kept_shards])
+@on_ranks(4, paths=PATHS)
+def test_checkpointing_after_fully_shard(world, call):
+    """FSDP2 gives each block a new class, and transformers checkpoints in that one's `forward`."""
+    model, unsharded = both(world, lambda x, _: call(x, world.mesh_2d["tp"]), tiny("llama"))
+    for module in (*model.model.layers, model):
+        fully_shard(module, mesh=world.mesh_2d["dp"])
+    inputs = text(2, 13, world.device)
+    before = bytes_saved_by(model.train(), inputs)
+    model.gradient_checkpointing_enable()
+    assert bytes_saved_by(model, inputs) < before / 3
+    model.zero_grad()
+    with logged_gathers() as log:
+        check_step(model, unsharded, inputs)
+    assert not log, log
 
 
 @each_call
@@ -239,8 +278,7 @@ class Broken(torch.nn.Module):
 @each_call
 @on_ranks(2, paths=("staged",))
 def test_a_model_whose_graph_breaks(world, call):
-    plan = [{"*.up": ColwiseParallel(), "*.down": RowwiseParallel()}] * (call is tensor_parallel)
-    model, unsharded = both(world, call, torch.nn.Sequential(Broken(), Broken()), *plan)
+    model, unsharded = both(world, call, torch.nn.Sequential(Broken(), Broken()), *plan_for(call))
     check_step(torch.compile(model, backend="aot_eager"), unsharded, {"input": world.data(2, 7, 4)})
 
 
@@ -277,9 +315,7 @@ def test_dropout_leaves_the_ranks_equal(world, call):
         losses[-1].backward()
         optimizer.step()
     assert model(**text(2, 13, world.device)).loss != model(**text(2, 13, world.device)).loss
-    for each in [*losses, *map(whole, model.parameters())]:
-        gathered = fused_gather.gather_unpad(each.detach()[None], 0, world.size)
-        assert torch.equal(gathered[0], gathered[1])
+    assert_equal_on_all_ranks(*losses, *model.parameters())
 
 
 @each_call

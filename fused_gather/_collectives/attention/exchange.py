@@ -55,7 +55,8 @@ def collect(
 
 
 def _by_column(tensor: Tensor, heads: list[int]) -> list[Tensor]:
-    return [each.flatten() for each in _positions_first(tensor).split(heads, 2)]
+    """As column vectors, since `cat` cuts an empty 1-D tensor off from second derivatives."""
+    return [each.reshape(each.numel(), 1) for each in _positions_first(tensor).split(heads, 2)]
 
 
 def _collect_as_one(tensors: list[Tensor], work: Work) -> list[Tensor]:

@@ -71,7 +71,7 @@ class Inputs:
             if is_data:
                 self.lines[path] = repr(value)
         elif id(value) not in parents:
-            is_data = is_data and _is_record(value)
+            is_data = is_data and is_record(type(value))
             for step, member in _members_of(value):
                 self._add(path + step, member, (*parents, id(value)), is_data)
 
@@ -123,9 +123,9 @@ def _is_list_of_scalars(value: Any) -> bool:
     return isinstance(value, list | tuple) and {*map(type, value)} <= {*_SCALARS}
 
 
-def _is_record(value: Any) -> bool:
+def is_record(kind: type) -> bool:
     kinds = list, tuple, Mapping, types.SimpleNamespace, np.ndarray
-    return isinstance(value, kinds) or dataclasses.is_dataclass(value)
+    return issubclass(kind, kinds) or dataclasses.is_dataclass(kind)
 
 
 def _members_of(value: Any) -> list[tuple[str, Any]]:
