@@ -42,33 +42,48 @@ def reference(query, key, value, attn_mask=None, is_causal=False, scale=None):
 
 
 def check(
-    world, heads, size, key_size=None, mask=None, batch=2, value_d=8, run=attention, **options
+    world,
+    heads,
+    size,
+    key_size=None,
+    mask=None,
+    batch=2,
+    value_d=8,
+    run=attention,
+    d=8,
+    dtype=torch.float32,
+    **options,
 ):
     """`mask` is a dtype and, for each of the last dims, whether the mask has it in full."""
     splits = size, *[size if key_size is None else key_size] * 2
-    shapes = zip((heads[0], heads[1], heads[1]), map(total, splits), (8, 8, value_d), strict=True)
-    wholes = [world.data(batch, *each, seed=i).requires_grad_() for i, each in enumerate(shapes)]
+    shapes = zip((heads[0], heads[1], heads[1]), map(total, splits), (d, d, value_d), strict=True)
+    wholes = [world.data(batch, *each, dtype=dtype, seed=i) for i, each in enumerate(shapes)]
     mine = [own(world, x, split).requires_grad_() for x, split in zip(wholes, splits, strict=True)]
+    wholes = [each.float().requires_grad_() for each in wholes]
     learned = []
     if mask is not None:
         full = batch, heads[0], total(size), total(splits[1])
         shape = [n if has else 1 for n, has in zip(full[-len(mask[1]) :], mask[1], strict=True)]
-        options["attn_mask"] = bias = world.data(*shape, seed=7)
+        options["attn_mask"] = bias = world.data(*shape, dtype=dtype, seed=7)
         if mask[0] == torch.bool:
             options["attn_mask"] = (bias > 0) | (torch.arange(shape[-1], device=bias.device) == 0)
-        else:
+        elif dtype == torch.float32:
             learned = [bias.requires_grad_()]
     attend = options.get("attend")
     expected = attend(*wholes) if attend else reference(*wholes, **options)
     actual = run(*mine, size, key_size=key_size, **options)
+    assert actual.dtype == dtype
+    actual = actual.float()
+    tolerance = 1e-4 if dtype == torch.float32 else 0.1
     grad = world.data(*expected.shape, seed=9)
     wanted = torch.autograd.grad(expected, wholes + learned, grad)
     assert_close(
         [actual, *torch.autograd.grad(actual, mine + learned, own(world, grad, size))],
         [own(world, x, s) for x, s in zip((expected, *wanted[:3]), (size, *splits), strict=True)]
         + list(wanted[3:]),
-        atol=1e-4,
-        rtol=1e-4,
+        atol=tolerance,
+        rtol=tolerance,
+        check_dtype=dtype == torch.float32,
     )
 
 

@@ -1,8 +1,5 @@
 """The padding of cuDNN's attention changes no value. CPU ranks run the op by its definition."""
 
-import contextlib
-import math
-
 import pytest
 import torch
 from torch.testing import assert_close
@@ -10,43 +7,10 @@ from torch.utils.checkpoint import checkpoint
 
 from fused_gather import gather_unpad
 from tests.support.compiling import one_graph_after
+from tests.support.gpu_kernels import by_definition, cudnn_on_the_cpu
 from tests.support.world import on_ranks
 
 aten = torch.ops.aten
-
-
-def scores_of(query, key, bias, is_causal):
-    scores = query @ key.mT / math.sqrt(query.size(-1)) + (0 if bias is None else bias)
-    is_later = torch.ones(scores.shape[-2:], dtype=torch.bool, device=query.device).triu(1)
-    return scores.masked_fill(is_later, -math.inf) if is_causal else scores
-
-
-def by_definition(query, key, value, bias, is_causal):
-    return scores_of(query, key, bias, is_causal).softmax(-1) @ value
-
-
-@contextlib.contextmanager
-def cudnn_on_the_cpu(shapes):
-    def forward(query, key, value, bias, _, dropout_p=0.0, is_causal=False, *rest, **options):
-        shapes.append((query.size(2), key.size(2)))
-        result = torch.empty_like(query).copy_(by_definition(query, key, value, bias, is_causal))
-        sums = scores_of(query, key, bias, is_causal).logsumexp(-1, keepdim=True)
-        seeds = torch.tensor(0), torch.tensor(0)
-        return result, sums.contiguous(), None, None, *shapes[-1], *seeds, None
-
-    def backward(grad, query, key, value, result, sums, _, __, bias, *rest, **options):
-        assert rest[2:4] == (query.size(2), key.size(2))
-        weights = (scores_of(query, key, bias, rest[-1]) - sums).exp()
-        scores = weights * (grad @ value.mT - (grad * result).sum(-1, keepdim=True))
-        scores = scores / math.sqrt(query.size(-1))
-        grads = scores @ key, scores.mT @ query, weights.mT @ grad
-        inputs = query, key, value
-        return tuple(torch.empty_like(x).copy_(g) for x, g in zip(inputs, grads, strict=True))
-
-    with torch.library._scoped_library("aten", "IMPL") as library:
-        library.impl("_scaled_dot_product_cudnn_attention", forward, "CPU")
-        library.impl("_scaled_dot_product_cudnn_attention_backward", backward, "CPU")
-        yield
 
 
 def by_cudnn(query, key, value, bias, is_causal):

@@ -214,6 +214,7 @@ class WithWholeLayers(nn.Module):
 def test_replicas_get_the_same_gradient_bit_for_bit(world, call, backend):
     model, unsharded = both(world, call, WithWholeLayers(), *plan_for(call, "blocks.*"))
     for each in (model, unsharded) if backend else ():
+        each.embed.max_norm = None  # which writes to its weight
         each.scale.requires_grad_(False)  # no graph shows us the call of a model's own function
     run = torch.compile(model, backend=backend, fullgraph=True) if backend else model
     for each in (run, unsharded):

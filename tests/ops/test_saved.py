@@ -7,10 +7,15 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+import torch.nn.functional as F
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.tensor import Replicate, Shard
 from torch.testing import assert_close
 
 import fused_gather
+from tests.models.families import assert_near, both, each_call
+from tests.ops.saved import checkpoint_4
 from tests.support.errors import assert_says, error_of
 from tests.support.programs import peers_program, saved_program
 from tests.support.world import on_ranks
@@ -33,9 +38,10 @@ PINNED_SCHEMAS = [
     # Only Dynamo's graphs hold this.
     "_attend(Tensor query, Tensor key, Tensor value, Tensor? mask, SymInt? start, "
     "float dropout_p, float? scale) -> Tensor",
+    "_compare_inputs(Tensor[] tensors, SymInt[] sizes, str group_name) -> Tensor",
     # Newer than the last format.
-    "_attention_dropout(Tensor query, Tensor key, Tensor value, Tensor? mask, SymInt? start, "
-    "float dropout_p, float? scale, bool[] learned, SymInt rank) -> (Tensor, Tensor)",
+    "_own_mask(Tensor like, float p, SymInt rank) -> Tensor",
+    # Only a joint graph holds this, which export does not save.
     "_attention_dropout_backward(Tensor grad, Tensor seed, Tensor?[] tensors, SymInt? start, "
     "float dropout_p, float? scale, bool[] learned) -> Tensor[]",
 ]
@@ -93,6 +99,53 @@ def test_programs_of_format_3(world, kind, saved_on):
             *(x @ up, world.shard(x @ up @ down * 2, 1)) * 3,
         )
         assert_close(module(x, ragged.split([2, 5])[world.rank], up, down), expected)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("kind", ["plain", "lowered"])
+@pytest.mark.parametrize("saved_on", ["direct", "staged"])
+@on_ranks(2, paths=("direct", "staged"))
+def test_programs_of_format_4(world, kind, saved_on):
+    """saved/format_4.py has their source."""
+    module = torch.export.load(SAVED / "format-4" / f"{kind}-{saved_on}-{world.rank}.pt2").module()
+    ragged, up, down = world.data(7, 3), world.data(4, 6), world.data(6, 4, seed=1)
+    heads = world.data(1, 3, 7, 8)
+    attended = F.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
+    for size in (9, 12 if kind == "plain" else 13):
+        x = world.data(2, size, 4)
+        *results, dropped = module(x, ragged.split([2, 5])[world.rank], up, down, heads)
+        expected = (
+            *(x, world.shard(x * 3, 1), world.shard(x, 2), ragged),
+            *(x @ up, world.shard(x @ up @ down * 2, 1)) * 2,
+            world.shard(attended, 2),
+        )
+        assert_close(tuple(results), expected)
+        # Each of 7 equal weights is dropped or doubled.
+        assert_close(dropped * 3.5, (dropped * 3.5).round())
+        assert dropped.shape == expected[-1].shape and len(dropped.unique()) > 1
+
+
+@pytest.mark.core
+@each_call
+@on_ranks(2, paths=("staged",))
+def test_checkpoints_of_format_4(world, call):
+    """saved/checkpoint_4.py wrote them, on 2 ranks. The second step needs the optimizer's state."""
+    plan, inputs = (
+        [checkpoint_4.PLAN] * (call is fused_gather.tensor_parallel),
+        checkpoint_4.inputs(),
+    )
+    model, unsharded = both(world, call, checkpoint_4.make(), *plan)
+    optimizers = [checkpoint_4.optimizer_of(each) for each in (model, unsharded)]
+    checkpoint_4.step(unsharded, optimizers[1], inputs)
+    state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizers[0]), strict=True))
+    dcp.load(state, checkpoint_id=SAVED / "format-4" / call.__name__)
+    set_state_dict(
+        model, optimizers[0], model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+    )
+    for each, optimizer in zip((model, unsharded), optimizers, strict=True):
+        checkpoint_4.step(each, optimizer, inputs)
+    for ours, theirs in zip(model.parameters(), unsharded.parameters(), strict=True):
+        assert_near(ours, theirs, tolerance=1e-5)
 
 
 @pytest.mark.core
