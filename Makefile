@@ -44,6 +44,7 @@ bench: $(VENV)/ready
 	$(BIN)/python -m bench.training
 	$(BIN)/python -m bench.generation
 	$(BIN)/python -m bench.attention
+	$(BIN)/python -m bench.agreement
 	$(BIN)/python -m tests.stand_in $(BIN)/python -m bench.lengths
 	$(BIN)/python -m tests.stand_in $(BIN)/python -m bench.memory
 

@@ -1,4 +1,4 @@
-"""Fine-tunes a transformers model under `tensor_parallel`, saves it, and generates text.
+"""Fine-tunes a split transformers model, saves it, and generates text.
 
 torchrun --standalone --nproc-per-node 2 -m examples.finetune [MODEL] [--compare] [--save FOLDER]
 """
@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fused_gather
@@ -31,41 +32,56 @@ def loss_of(model: Any, tokens: Tensor) -> Tensor:
     return model(input_ids=tokens, labels=tokens, use_cache=False).loss
 
 
-def train(model: Any, batches: list[Tensor], rate: float) -> list[float]:
+def train(model: Any, batches: list[Tensor], rate: float, per_step: int = 1) -> list[float]:
     optimizer, losses = torch.optim.SGD(model.parameters(), rate), []
-    for tokens in batches:
-        optimizer.zero_grad()
+    for count, tokens in enumerate(batches, 1):
         loss = loss_of(model, tokens)
-        loss.backward()
-        optimizer.step()
+        (loss / per_step).backward()
         losses.append(loss.item())
+        if count % per_step == 0:
+            optimizer.step()
+            optimizer.zero_grad()
     return losses
 
 
 def main(device: str) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default=MODEL)
+    parser.add_argument("--split", choices=["tensor", "context"], default="tensor")
+    parser.add_argument("--replicas", type=int, default=1, help="which FSDP2 shards the model over")
+    parser.add_argument("--checkpointing", action="store_true", help="in place of compiling")
     parser.add_argument("--compare", action="store_true", help="train the unsharded model too")
     parser.add_argument("--save", help="a folder, from which plain transformers loads it again")
     args = parser.parse_args()
+    if args.save and args.replicas > 1:
+        parser.error("--save needs one replica; use torch's distributed checkpoint with FSDP2")
     tokenizer: Any = AutoTokenizer.from_pretrained(args.model)
     # A split model runs no kernels from the Hub, so neither should the one beside it.
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32, use_kernels=False)
     model = model.to(device)
     unsharded = copy.deepcopy(model) if args.compare and dist.get_rank() == 0 else None
 
-    fused_gather.tensor_parallel(model, init_device_mesh(device, (dist.get_world_size(),)))
-    for block in model.model.layers:  # they share one graph
-        block.compile(fullgraph=True)
+    shape = args.replicas, dist.get_world_size() // args.replicas
+    mesh = init_device_mesh(device, shape, mesh_dim_names=("dp", "split"))
+    getattr(fused_gather, f"{args.split}_parallel")(model, mesh["split"])
+    if args.checkpointing:  # Dynamo refuses transformers' attention within a checkpoint
+        model.gradient_checkpointing_enable()
+    else:
+        for block in model.model.layers:  # they share one graph, within FSDP2's hooks
+            block.forward = torch.compile(block.forward, fullgraph=True)
+    for module in (*model.model.layers, model) if args.replicas > 1 else ():
+        fully_shard(module, mesh=mesh["dp"])
 
     def encode(text: str) -> Tensor:
         return tokenizer(text, return_tensors="pt").input_ids.to(device)
 
-    batches = [encode(text) for text in TEXTS * 3]
-    losses = train(model.train(), batches, rate=2e-3)
-    expected = train(unsharded.train(), batches, rate=2e-3) if unsharded else []
-    for step, tokens in enumerate(batches):
-        beside = f", unsharded {expected[step]:.4f}" if expected else ""
+    # The ranks that split a replica share its batches.
+    batches = [encode(text) for text in TEXTS * 3 * args.replicas]
+    own = batches[mesh["dp"].get_local_rank() :: args.replicas]
+    losses = train(model.train(), own, rate=2e-3)
+    expected = train(unsharded.train(), batches, 2e-3, args.replicas) if unsharded else []
+    for step, tokens in enumerate(own):
+        beside = f", unsharded {expected[step * args.replicas]:.4f}" if expected else ""
         ranks.say(f"{tokens.size(1)} tokens: loss {losses[step]:.4f}{beside}")
 
     def answer(each: Any) -> str:

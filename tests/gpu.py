@@ -61,12 +61,15 @@ STAGES = {
     ],
     "values": [
         [
+            tests("gpu-path", "gpu_path", seconds=150),
+            tests("agreement-2", "test_agreement.py", 2, 150),
+            tests("gradients-2", "test_gradients.py", 2, 150),
+            tests("parameters-2", "test_parameters.py test_other_libraries.py", 2, 150),
             tests("context-parallel-2", "context_parallel", 2, 150),
             tests("tensor-parallel-2", "tensor_parallel", 2, 150),
             tests("context-parallel-4", "context_parallel", 4, 150),
             tests("tensor-parallel-4", "tensor_parallel", 4, 150),
             tests("attention-2", "test_attention.py", 2, 150),
-            tests("attention-plans", "gpu_path", seconds=150),
             tests("examples", "examples", seconds=150),
         ]
     ],

@@ -77,8 +77,9 @@ class _CombineGradients(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
         if grads[0].is_sparse:  # an embedding's, which adds nothing up
             return None, None, None, *grads
+        group_name, is_sum = ctx.options
         if len(grads) == 1:
-            return None, None, None, _combine(grads[0], *ctx.options, ctx.in_place)
-        total = _combine(torch.cat([each.flatten() for each in grads]), *ctx.options, True)
+            return None, None, None, _combine(grads[0], group_name, is_sum, ctx.in_place)
+        total = _combine(torch.cat([each.flatten() for each in grads]), group_name, is_sum, True)
         pairs = zip(total.split([each.numel() for each in grads]), grads, strict=True)
         return None, None, None, *[piece.view(x.shape).to(x.dtype) for piece, x in pairs]

@@ -31,7 +31,8 @@ def _placed_like(tensor: DTensor, value: DTensor) -> DTensor:
     if value.device_mesh != tensor.device_mesh or value.placements == tensor.placements:
         return value
     if value.shape == tensor.shape:
-        specs.assign(placed := torch.empty_like(tensor, dtype=value.dtype), value)
+        placed: Any = torch.empty_like(tensor, dtype=value.dtype)
+        specs.assign(placed, value)
         return placed
     fits = value.dim() == tensor.dim() and not any(
         has_shard_under(1, value.size(dim), over) for dim, over in specs.splits_of(tensor).items()
@@ -45,16 +46,25 @@ def _takes_plain_tensors(tensors: list[DTensor]) -> bool:
 
 
 def meets_whole_tensors(call: Call) -> bool:
-    """Such as an optimizer's state, a mask or an adapter's product. One that needs a gradient would
-    get a DTensor."""
-    plain = list(filter(specs.is_plain, specs.tensors_in([call.args, call.kwargs])))
-    if compiler.is_compiling() or not any(each.dim() > 0 for each in plain):
+    """Such as an optimizer's state, a mask or an adapter's product."""
+    if compiler.is_compiling() or not any(each.dim() > 0 for each in _plain_operands(call)):
         return False
-    is_learned = torch.is_grad_enabled() and any(each.requires_grad for each in plain)
-    return not is_learned and _takes_plain_tensors(call.inputs)
+    return _takes_plain_tensors(call.inputs)
+
+
+def _plain_operands(call: Call) -> list[torch.Tensor]:
+    return list(filter(specs.is_plain, specs.tensors_in([call.args, call.kwargs])))
+
+
+def _whole_gradient(grad: torch.Tensor) -> torch.Tensor:
+    return grad.full_tensor() if isinstance(grad, DTensor) else grad
 
 
 def run_with_whole_tensors(call: Call) -> Any:
+    for each in _plain_operands(call) if torch.is_grad_enabled() else ():
+        # Autograd has recorded the op already, and would give a plain tensor a DTensor.
+        if each.requires_grad and _whole_gradient not in (each._backward_hooks or {}).values():
+            each.register_hook(_whole_gradient)
     written = specs.tensors_in([call.given[name] for name in names.written_arguments(call.op)])
     if written and not call.written:  # a plain tensor stays one
         return scalars.run_on_values(call)

@@ -45,7 +45,7 @@ def fill(call: Call) -> Any:
     if call.op is aten.native_dropout.default:
         return _drop_out(tensor, call.given["p"], call.given["train"])
     if _is_a_large_mask(call):
-        drawn = _own_mask(tensor, call.given["p"]).to(tensor.dtype)
+        drawn: Any = _own_mask(tensor, call.given["p"]).to(tensor.dtype)
     else:
         # In the order of dims that its strides claim, which is the order of the draws.
         like = tensor._local_tensor.new_empty_strided(tensor.shape, tensor.stride())

@@ -67,7 +67,7 @@ class Scope(TorchFunctionMode):
 
     def _replicated(self, tensor: Tensor) -> Tensor:
         # Torch takes a scalar as it is, but would give it a DTensor as its gradient.
-        if isinstance(tensor, DTensor) or (tensor.dim() == 0 and not tensor.requires_grad):
+        if isinstance(tensor, DTensor) or (tensor.dim() == 0 and not specs.requires_grad(tensor)):
             return tensor
         # In inference mode torch 2.11 would fail to detach the result.
         tensor = tensor if torch.is_grad_enabled() else tensor.detach()

@@ -64,6 +64,12 @@ def as_dims(tensor: DTensor, dims: int | Sequence[int]) -> list[int]:
     return [dim % max(tensor.dim(), 1) for dim in ([dims] if isinstance(dims, int) else dims)]
 
 
+def requires_grad(tensor: Tensor) -> bool:
+    """Dynamo takes `random.random()` for a scalar tensor, and fails to guard on its attributes."""
+    is_suspect = torch.compiler.is_dynamo_compiling() and tensor.dim() == 0
+    return (tensor.view_as(tensor) if is_suspect else tensor).requires_grad
+
+
 def tensors_in(values: Any) -> list[Tensor]:
     """Also in lists, tuples and dicts. This runs for each op, where a pytree would be slow."""
     found = []

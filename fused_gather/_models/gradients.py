@@ -9,14 +9,16 @@ import functools
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from fused_gather import _groups
 from fused_gather._collectives.all_reduce import broadcast, broadcast_gradients
+from fused_gather._dtensor import specs
 from fused_gather._dtensor.scope import map_tensors
 from fused_gather._models import shards
+from fused_gather._torch import names
 
 # Their gradients are exact, so the result stands for the weight, and may yet meet shards.
 EXACT = {
@@ -26,23 +28,51 @@ EXACT = {
 # No other node holds the gradient that these give their weight.
 _OWN_GRADIENT = "embedding", "linear"
 _MARK = "_fused_gather_is_weight"
+# From `comptime`, which returns nothing, to the traced code.
+_answers: list[bool] = []
 
 
 def is_replica(tensor: Tensor, mesh: DeviceMesh) -> bool:
     """The local tensor of a sharded parameter poses as a parameter too, but is no leaf."""
-    if not tensor.requires_grad:
+    if not specs.requires_grad(tensor):
         return False
-    if not isinstance(tensor, DTensor):
-        return (isinstance(tensor, nn.Parameter) and tensor.is_leaf) or hasattr(tensor, _MARK)
-    is_weight = isinstance(tensor, nn.Parameter) or hasattr(tensor, _MARK)
-    return is_weight and tensor.placements[0].is_replicate() and tensor.device_mesh == mesh
+    is_plain = not isinstance(tensor, DTensor)
+    if not (is_plain or (tensor.placements[0].is_replicate() and tensor.device_mesh == mesh)):  # type: ignore[attr-defined]
+        return False
+    if _is_parameter(tensor) or hasattr(tensor, _MARK):
+        return True
+    if not torch.compiler.is_dynamo_compiling():
+        return False
+    names.comptime(_look_for_a_transpose)
+    return _was_a_transpose()
+
+
+def _is_parameter(tensor: Any) -> bool:
+    return isinstance(tensor, nn.Parameter) and (isinstance(tensor, DTensor) or tensor.is_leaf)
+
+
+def _look_for_a_transpose(frame: Any) -> None:
+    """Older versions of Dynamo show no mode a `weight.T`, so its result has no mark."""
+    node = frame.get_local("tensor").as_proxy().node
+    _answers.append(node.target is getattr and _stands_for_a_weight(node))
+
+
+def _stands_for_a_weight(node: fx.Node) -> bool:
+    name = node.args[1] if node.target is getattr else getattr(node.target, "__name__", node.target)
+    is_exact = name in EXACT and _stands_for_a_weight(node.all_input_nodes[0])
+    return is_exact or _is_parameter(node.meta.get("example_value"))
+
+
+@torch.compiler.assume_constant_result
+def _was_a_transpose() -> bool:
+    return _answers.pop()
 
 
 def mark(result: Any) -> None:
     if isinstance(result, Tensor):
         setattr(result, _MARK, True)
         if not torch.compiler.is_compiling() and result.grad_fn is not None:
-            result.grad_fn.metadata[_MARK] = True
+            result.grad_fn.metadata[_MARK] = True  # type: ignore[index]
 
 
 def equalize_in(node: Any, mesh: DeviceMesh) -> None:

@@ -132,7 +132,7 @@ def _resize_token_embeddings(model: Any, *args: Any, **kwargs: Any) -> Any:
     entry = scopes_of(model)[0]
     mesh, layers = entry.scope.mesh, [model.get_input_embeddings(), model.get_output_embeddings()]
     found = [x for layer in layers if layer is not None for x in layer.parameters()]
-    split = dict.fromkeys(each for each in found if isinstance(each, DTensor))
+    split: dict[Any, None] = dict.fromkeys(each for each in found if isinstance(each, DTensor))
     if any(each.device_mesh != mesh for each in split):
         raise ValueError(
             f"the embeddings of this {type(model).__name__} are sharded by FSDP2; call "

@@ -30,7 +30,7 @@ def distribute(model: nn.Module, mesh: DeviceMesh, dims: Dims) -> list[nn.Module
         parameter, dim = dims.popitem()
         found.replace(parameter, functools.partial(_placed, dim=dim, mesh=mesh), _for_shards)
     for module in found.modules:
-        hooks = module._load_state_dict_pre_hooks.values()
+        hooks: Any = module._load_state_dict_pre_hooks.values()
         if all(each.hook is not _take_own_pieces for each in hooks):
             module.register_load_state_dict_pre_hook(_take_own_pieces)
     return found.modules

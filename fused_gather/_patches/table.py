@@ -159,7 +159,8 @@ PATCHES = [
         adds_keys=True), saves="multiplying a shard by a replicated weight without a gather")
       for op in rules.COMPOSITES),
     Patch("enable", "local_gradient", Wrap(
-        f"{_TENSOR}._api:_ToTorchTensor.backward", "ctx, grad_output", guards.keep_forward_strides)),
+        f"{_TENSOR}._api:_ToTorchTensor.backward", "ctx, grad_output",
+        guards.keep_forward_strides)),
     Patch("enable", "sequence_attention", Registration(
         "torch:ops.aten.scaled_dot_product_attention", sequences.register),
         saves="attention on sequence shards without a gather"),

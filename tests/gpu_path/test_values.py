@@ -1,4 +1,4 @@
-"""The branches that only GPUs take, beside the unsharded result. CPU ranks run them on references."""
+"""The branches that only GPUs take, beside the unsharded result. CPU ranks use references."""
 
 import itertools
 

@@ -16,7 +16,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from fused_gather import context_parallel
+from fused_gather import context_parallel, gather_unpad
 from tests.models.families import (
     Block,
     assert_equal_on_all_ranks,
@@ -118,6 +118,9 @@ def test_whatever_holds_the_inputs(world):
         ),
         *((ones, ones * rank), (ones, last), (ones.double(), ones.double() * rank)),
         *((ones, swapped.roll(rank, 1)), (ones.bool(), ones.bool().tril(256 * rank))),
+        (x[:0], x[:rank]),
+        (x[0, 0, 0], x[0, 0, rank]),
+        (gather_unpad(world.shard(x, 1), 1, 7, async_op=True), x + rank),
         (x.to_sparse(), (x + rank).to_sparse()),
         (x.cfloat().conj(), x.cfloat() + rank),
     ]:
@@ -202,7 +205,9 @@ def test_each_call_draws_what_the_first_rank_would(world, call):
 
 class Noisy(nn.Sequential):
     def forward(self, x):
-        return F.dropout(super().forward(x).cumsum(1)) * random.random()
+        return F.dropout((super().forward(x) * random.uniform(1, 2)).cumsum(1)) * random.uniform(
+            1, 2
+        )
 
 
 @core

@@ -35,7 +35,7 @@ class _AnyName(inspect.Signature):
 
 
 def _install_kernels(called):
-    """Each computes by transformers' own fallback, but like a real one reads its tensors' memory."""
+    """Each computes by transformers' own fallback, but like a real one reads tensors' memory."""
     from transformers.integrations import hub_kernels
 
     def make(package, name):

@@ -239,6 +239,19 @@ def test_merging_a_lora(world, call, is_split_first):
         assert_near(*[each.eval()(**inputs).logits for each in merged])
 
 
+@on_ranks(2, paths=PATHS)
+def test_a_learned_plain_tensor_that_meets_a_parameter(world):
+    grads = []
+    for model in both(world, tensor_parallel, llama()):
+        weight = model.model.layers[0].mlp.up_proj.weight
+        gain = world.data(*weight.shape).requires_grad_()
+        for _ in range(2):
+            ((weight * gain + gain.sin()).pow(2).sum() + gain.sum()).backward()
+        assert type(gain.grad) is torch.Tensor
+        grads.append((gain.grad, whole(weight.grad)))
+    torch.testing.assert_close(*grads)
+
+
 @on_ranks(2, paths=("staged",))
 def test_pickling_and_copying(world):
     model, unsharded = both(world, tensor_parallel, llama())

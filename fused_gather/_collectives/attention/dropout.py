@@ -1,4 +1,4 @@
-"""Attention with dropout, from a seed of the rank's own. The backward pass runs the kernel again."""
+"""Attention with dropout, from the rank's own seed. The backward pass runs the kernel again."""
 
 import contextlib
 import itertools

@@ -33,7 +33,7 @@ class Agreement:
 
     def before_call(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         if not torch.compiler.is_compiling():
-            self.check(module, {**dict(enumerate(args)), **kwargs})
+            self.check(module, dict([*enumerate(args), *kwargs.items()]))
         elif torch.compiler.is_dynamo_compiling() and not compiler.is_exporting():
             names.comptime(_check_when_run)
 
@@ -57,13 +57,15 @@ class Agreement:
 
 
 def at_split(model: nn.Module, mesh: DeviceMesh, shares_parameters: bool) -> None:
-    replicas.share(model, mesh, shares_parameters)
+    with names.disable_current_modes():
+        replicas.share(model, mesh, shares_parameters)
     model_meshes.add(mesh)
     share_generators(mesh)
 
 
 def share_generators(mesh: DeviceMesh) -> None:
-    generators.take_first(generators.states(mesh), Hosts.of(_groups.name_of(mesh)))
+    with names.disable_current_modes():
+        generators.take_first(generators.states(mesh), Hosts.of(_groups.name_of(mesh)))
 
 
 def _is_capturing(device_type: str) -> bool:

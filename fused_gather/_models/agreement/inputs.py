@@ -106,8 +106,8 @@ def _summary_of(tensor: Tensor) -> Iterator[Tensor]:
     """Integer sums are exact in any order. Those of rows and of columns also tell a permutation."""
     if tensor.is_nested or tensor.layout != torch.strided:
         tensor = (tensor.coalesce() if tensor.is_sparse else tensor).values()
-    if isinstance(tensor, names.AsyncCollectiveTensor):
-        tensor = tensor.wait()
+    if type(tensor) is not Tensor:  # a subclass may have no memory of its own
+        tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
     tensor = tensor.resolve_conj().resolve_neg()
     if tensor.nbytes <= _MOST_BYTES_TO_COPY:
         yield tensor

@@ -25,7 +25,8 @@ _TORCHS_OWN = set(vars(nn.Module()))
 
 def identify(model: nn.Module) -> list[Any]:
     """Changes when a parameter is added, replaced or resized. This runs before each call."""
-    found, modules = [], [model]
+    found: list[Any] = []
+    modules = [model]
     for module in modules:
         if not isinstance(module, FSDPModule):  # which swaps its parameters in each step
             modules += [each for each in module._modules.values() if each is not None]
