@@ -6,6 +6,7 @@ import types
 from unittest import mock
 
 import pytest
+import torch
 from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
 
@@ -102,6 +103,24 @@ def test_one_expert_on_a_rank_gets_only_its_own_tokens(world):
         check_step(model, unsharded, text(2, 13, world.device))
     ours, theirs = (multiply.call_args_list[i].kwargs["offs"].tolist() for i in (0, 2))
     assert 0 < theirs[0] < 26 and ours == [[theirs[0]], [26 - theirs[0]]][world.rank]
+
+
+@pytest.mark.slow
+@on_ranks(2, paths=("cuda",))
+def test_one_expert_on_a_rank_generates_in_a_cuda_graph(world):
+    """Transformers compiles and captures the steps on a static cache."""
+    options = {"experts_implementation": "grouped_mm", "intermediate_size": 64}
+    base = tiny("mixtral", (8, 8), num_hidden_layers=1, num_local_experts=2, **options)
+    model, unsharded = both(world, tensor_parallel, base.bfloat16().eval())
+    result = model.generate(
+        text(1, 7, world.device)["input_ids"],
+        **{"min_new_tokens": 6, "max_new_tokens": 6, "cache_implementation": "static"},
+        **{"return_dict_in_generate": True, "output_logits": True, "pad_token_id": 0},
+    )
+    expected = unsharded(result.sequences).logits[0, 6:-1].float()
+    assert_close(
+        torch.cat(result.logits), expected, rtol=0, atol=0.05 * expected.abs().max().item()
+    )
 
 
 @on_ranks(2, paths=("staged",))
