@@ -217,14 +217,17 @@ def enter_in_forward(module: nn.Module, scope: Any) -> None:
     if any(type(each) is Scope and each.mesh == scope.mesh for each in scopes):
         return
     if not scopes:
-        vars(module)["_fused_gather_forward"] = vars(module).get("forward")
+        # One that is the instance's own stays, whatever class the module is given.
+        kind = None if "forward" in vars(module) else type(module).__name__
+        vars(module)["_fused_gather_forward"] = module.forward, kind
         module.forward = types.MethodType(_forward_of(type(module)), module)  # type: ignore[arg-type]
     vars(module)["_fused_gather_scopes"] = (*scopes, scope)
 
 
 def _forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-    function = self._fused_gather_forward
-    if function is None:  # looked up now, since FSDP2 gives a module another class
+    function, kind = self._fused_gather_forward
+    # FSDP2 gives it another class. Dynamo could not read that of a class that it allows in graphs.
+    if kind is not None and type(self).__name__ != kind:
         function = functools.partial(type(self).forward, self)
     for scope in self._fused_gather_scopes[1:]:
         function = functools.partial(scope.forward, self, function)
