@@ -13,7 +13,7 @@ from fused_gather._torch import names
 
 def all_reduce(term: Tensor, group_name: str) -> Tensor:
     """For a sum whose gradient is the same on all ranks."""
-    return _Combine.apply(term, group_name, True)
+    return _combine(term, group_name, True)
 
 
 def broadcast(tensor: Tensor, group_name: str) -> Tensor:
@@ -41,10 +41,15 @@ def _combine_gradients(tensors: list[Tensor], *options: Any) -> list[Tensor]:
 
 
 def _combine(term: Tensor, group_name: str, is_sum: bool, in_place: bool = False) -> Tensor:
-    if torch.is_grad_enabled():
+    if torch.is_grad_enabled() and term.requires_grad:
         return _Combine.apply(term, group_name, is_sum)
-    # A compiler finds out for itself.
-    in_place = in_place and not torch.compiler.is_compiling()
+    if torch.compiler.is_compiling():  # which finds out for itself what may be overwritten
+        return _send(term, group_name, is_sum, False)
+    with names.BelowAutograd():  # the ops' derivatives are written in Python
+        return _send(term, group_name, is_sum, in_place)
+
+
+def _send(term: Tensor, group_name: str, is_sum: bool, in_place: bool) -> Tensor:
     if is_sum:
         op = names.c10d.all_reduce_ if in_place else names.c10d.all_reduce
     else:

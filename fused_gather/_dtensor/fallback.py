@@ -1,7 +1,9 @@
 """Runs an op on whole tensors. That is always right, and costs a gather of each input."""
 
 import logging
+import sys
 import traceback
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from fused_gather._dtensor import copies, specs
+from fused_gather._dtensor import copies, model_meshes, specs
 from fused_gather._dtensor.call import Call
 from fused_gather._torch import names
 
@@ -36,8 +38,9 @@ def has_no_plan(call: Call) -> bool:
 
 
 def run_whole_or_refuse(call: Call) -> Any:
-    # Another library's op might communicate, or keep state.
-    is_plain = call.op.namespace == "aten" and all(x.device_mesh == call.mesh for x in call.inputs)
+    # Another library's op might communicate, or keep state. A split model's ranks all call it.
+    is_known = call.op.namespace == "aten" or model_meshes.has(call.mesh)
+    is_plain = is_known and all(x.device_mesh == call.mesh for x in call.inputs)
     if is_plain and serves(call.op) and not draws(call):
         return run_whole(call)
     assert call.plan_error is not None
@@ -114,9 +117,13 @@ def describe(inputs: list[DTensor]) -> str:
 
 def log_once(op: Any, operands: str) -> None:
     context = names.TracingContext.try_get()
-    stack = context.extract_stack() if context else traceback.extract_stack()
-    lines = [f"{f.filename}:{f.lineno}" for f in stack if not f.filename.startswith(_LIBRARIES)]
+    places: Iterable[tuple[str, Any]]
+    if context:
+        places = ((each.filename, each.lineno) for each in reversed(context.extract_stack()))
+    else:
+        places = ((x.f_code.co_filename, at) for x, at in traceback.walk_stack(sys._getframe()))
+    line = next((f"{file}:{at}" for file, at in places if not file.startswith(_LIBRARIES)), None)
     # Below Dynamo the op comes again, without a line.
-    if lines and lines[-1] not in _logged:
-        _logged.add(lines[-1])
-        _log.warning("%s: fused_gather gathers %s to run %s", lines[-1], operands, op)
+    if line is not None and line not in _logged:
+        _logged.add(line)
+        _log.warning("%s: fused_gather gathers %s to run %s", line, operands, op)

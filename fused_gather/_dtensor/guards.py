@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +18,8 @@ from fused_gather._torch import compiler, names
 aten = torch.ops.aten
 # For each function that Dynamo has traced, which of its graphs first had a symbolic sharded length.
 first_symbolic: dict[Any, Any] = {}
+# Marks an input whose class has changed since Dynamo first looked at it.
+NEEDS_NEW_TRACE = "_fused_gather_needs_new_trace"
 
 
 def _constants(values: Sequence[Any]) -> list[tuple[int, int]]:
@@ -57,6 +60,10 @@ def vary_shards_with_the_whole(
     """Dynamo makes a size symbolic once it has changed, which a shard's does at other calls on
     each rank. It also takes sizes that are equal by chance, on one rank, for the same."""
     if isinstance(tensor, DTensor):
+        if hasattr(tensor, "become_ordinary"):  # a split model's, from its eager code
+            tensor.become_ordinary()
+        if vars(tensor).pop(NEEDS_NEW_TRACE, False):
+            compiler.restart_trace()
         _give_own_placements(tensor)
         _finish_collective(tensor)
         if copies.is_copy(tensor):
@@ -150,7 +157,13 @@ def keep_forward_strides(original: Callable[..., Any], ctx: Any, grad: Any) -> A
     with the true ones, which guards on whether the length is even. Older ones record no graph."""
     spec, is_recorded = ctx.dtensor_spec, second_derivatives.is_recorded(grad)
     may_vary = any(p.is_shard() and _may_vary(spec.shape[p.dim]) for p in spec.placements)
-    if grad is None or not (may_vary or is_recorded):
+    # From wrong strides autograd would copy a weight's gradient into a replicated tensor.
+    is_odd = any(
+        names.statically_known_true(spec.shape[dim] % math.prod(over) != 0)
+        for dim, over in splits_of(spec).items()
+        if dim > 0
+    )
+    if grad is None or not (may_vary or is_recorded or is_odd):
         return original(ctx, grad)
     grad = grad.contiguous()
     placements = ctx.grad_placements or [

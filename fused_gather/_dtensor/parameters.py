@@ -9,9 +9,10 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 from fused_gather._chunk import has_shard_under
 from fused_gather._dtensor import model_meshes, plain_operands, scalars, specs
 from fused_gather._dtensor.call import Call
-from fused_gather._torch import compiler, fsdp, names
+from fused_gather._torch import fsdp, names
 
-UNSCALE = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
+aten = torch.ops.aten
+UNSCALE = aten._amp_foreach_non_finite_check_and_unscale_.default
 
 
 def set_data(original: Callable[..., None], tensor: DTensor, value: Any) -> None:
@@ -47,9 +48,14 @@ def _takes_plain_tensors(tensors: list[DTensor]) -> bool:
 
 def meets_whole_tensors(call: Call) -> bool:
     """Such as an optimizer's state, a mask or an adapter's product."""
-    if compiler.is_compiling() or not any(each.dim() > 0 for each in _plain_operands(call)):
+    is_recorded = _is_recorded()
+    if not any(x.dim() > 0 or (is_recorded and x.requires_grad) for x in _plain_operands(call)):
         return False
     return _takes_plain_tensors(call.inputs)
+
+
+def _is_recorded() -> bool:
+    return torch.is_grad_enabled() or names.is_in_function()
 
 
 def _plain_operands(call: Call) -> list[torch.Tensor]:
@@ -61,13 +67,15 @@ def _whole_gradient(grad: torch.Tensor) -> torch.Tensor:
 
 
 def run_with_whole_tensors(call: Call) -> Any:
-    for each in _plain_operands(call) if torch.is_grad_enabled() else ():
+    for each in _plain_operands(call) if _is_recorded() else ():
         # Autograd has recorded the op already, and would give a plain tensor a DTensor.
         if each.requires_grad and _whole_gradient not in (each._backward_hooks or {}).values():
             each.register_hook(_whole_gradient)
     written = specs.tensors_in([call.given[name] for name in names.written_arguments(call.op)])
     if written and not call.written:  # a plain tensor stays one
         return scalars.run_on_values(call)
+    if all(each.dim() == 0 for each in _plain_operands(call)):  # torch takes those itself
+        return call.proceed()
     return plain_operands.replicate(call)
 
 

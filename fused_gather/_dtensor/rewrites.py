@@ -43,6 +43,21 @@ def has_wide_mask(call: Call) -> bool:
     return any(mask.dim() != 1 for mask in _masks(call))
 
 
+def picks_by_index(op: Any) -> bool:
+    name = op.overloadpacket.__name__.rstrip("_")
+    return op.namespace == "aten" and name in ("gather", "scatter", "scatter_add", "scatter_reduce")
+
+
+def has_other_lengths(call: Call) -> bool:
+    """An index may be shorter than the tensor. Its shards then start at other rows."""
+    tensors = call.inputs
+    if len({each.dim() for each in tensors}) > 1 or tensors[0].dim() == 0:
+        return False
+    others = set(range(tensors[0].dim())) - {call.given["dim"] % tensors[0].dim()}
+    is_split = any(map(specs.splits_of, tensors))
+    return is_split and any(x.size(dim) != tensors[0].size(dim) for x in tensors for dim in others)
+
+
 def may_count(op: Any) -> bool:
     return op.namespace == "aten" and torch.Tag.dynamic_output_shape in op.tags
 

@@ -24,6 +24,7 @@ from fused_gather._dtensor import (
     lists,
     loss_parallel,
     losses,
+    on_model_meshes,
     parameters,
     plain_operands,
     plans,
@@ -72,10 +73,15 @@ RULES = [
     _each_call(loss_parallel.SMOOTHING, loss_parallel.is_smoothing, plain_operands.replicate),
     _each_call(plain_operands.may_mix, parameters.meets_whole_tensors,
                parameters.run_with_whole_tensors),
+    _each_call(writes.is_write, on_model_meshes.writes_to_an_activation,
+               on_model_meshes.count_on_shards),
     _each_call(writes.is_write, copies.is_traced, copies.keep_out_of_graphs),
     _each_call(writes.is_write, copies.exist, copies.write_through),
     _each_call(_is_view, copies.is_view_of_one, copies.view_again),
     _each_call(_VIEWS, views.strides_mislead, views.view_dense_copy),
+
+    _each_call(on_model_meshes.REDUCTIONS, on_model_meshes.is_part_of_a_loss,
+               on_model_meshes.sum_up_result),
 
     # Torch's handlers.
     _each_call(reductions.SEARCHES, has_handler, reductions.search),
@@ -112,6 +118,7 @@ RULES = [
     Rule({aten.div.Tensor}, rewrites.divides_by_terms, rewrites.sum_up_divisor),
     Rule({aten.logsumexp.default}, rewrites.keeps_dims, rewrites.keep_dims_afterwards),
     Rule(rewrites.PUTS, rewrites.has_wide_mask, fallback.run_whole),
+    Rule(rewrites.picks_by_index, rewrites.has_other_lengths, fallback.run_whole),
     Rule(rewrites.may_count, rewrites.counts, fallback.run_whole),
     Rule(rewrites.MISPLANNED if TORCH_VERSION < (2, 12) else (), always, fallback.run_whole),
     Rule(fallback.serves, plans.takes_minutes, fallback.run_whole),
@@ -130,6 +137,7 @@ RULES = [
     Rule(_VIEWS, views.miscounts_pieces, fallback.run_whole),
     Rule(empty_shards.may_refuse, empty_shards.meets_one, fallback.run_whole_and_shard),
     Rule(scalars.TESTS, scalars.leaves_terms, scalars.sum_up_result),
+    Rule(on_model_meshes.EXTREMES, on_model_meshes.would_drop_nan, fallback.run_whole),
 ]
 # fmt: on
 
@@ -173,8 +181,7 @@ def _before_dispatcher(kind: type, op: Any, types: Any, args: Any, kwargs: Any) 
 
 def hide_from_dynamo() -> None:
     """Torch calls these itself, and Dynamo would compile them between two graphs."""
-    for function in (_before_dispatcher, conjugates.run_checked, scope.Scope.call_eagerly):
-        compiler.never_compile(function)
+    compiler.never_compile(_before_dispatcher, conjugates.run_checked, scope.Scope.call_eagerly)
 
 
 def plan_or_run(

@@ -198,6 +198,8 @@ def map_tensors(convert: Callable[[Tensor], Tensor], value: Any) -> Any:
         return convert(value)
     if type(value) in (list, tuple):
         return type(value)([map_tensors(convert, each) for each in value])
+    if isinstance(value, (list, tuple, dict)) and specs.dtensors_in(value):
+        return names.pytree.tree_map_only(Tensor, convert, value)
     return value
 
 
@@ -224,6 +226,10 @@ def enter_in_forward(module: nn.Module, scope: Any) -> None:
     vars(module)["_fused_gather_scopes"] = (*scopes, scope)
 
 
+def replace_scopes(module: nn.Module, scope: Any) -> None:
+    vars(module)["_fused_gather_scopes"] = (scope,)
+
+
 def _forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
     function, kind = self._fused_gather_forward
     # FSDP2 gives it another class. Dynamo could not read that of a class that it allows in graphs.
@@ -234,10 +240,14 @@ def _forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
     return self._fused_gather_scopes[0].forward(self, function, *args, **kwargs)
 
 
+def name_of_forward(class_name: str) -> str:
+    return f"{class_name}_forward"
+
+
 @functools.cache
 def _forward_of(kind: Any) -> Any:
     """Dynamo keeps its graphs, and which sizes have varied, by the code object and its name."""
-    code = _forward.__code__.replace(co_name=f"{kind.__name__}_forward")
+    code = _forward.__code__.replace(co_name=name_of_forward(kind.__name__))
     function: Any = types.FunctionType(code, globals(), "forward")
     function.__signature__ = inspect.signature(kind.forward)  # libraries read it
     return function

@@ -76,10 +76,13 @@ def tensors_in(values: Any) -> list[Tensor]:
     for value in values:
         if isinstance(value, Tensor):
             found.append(value)
-        elif isinstance(value, (list, tuple)):
-            found += tensors_in(value)
-        elif isinstance(value, dict):
-            found += tensors_in(value.values())
+        elif isinstance(value, (list, tuple, dict)):
+            # Dynamo takes long over each call, so the second level needs none.
+            for each in value.values() if isinstance(value, dict) else value:
+                if isinstance(each, Tensor):
+                    found.append(each)
+                elif isinstance(each, (list, tuple, dict)):
+                    found += tensors_in((each,))
     return found
 
 
@@ -172,16 +175,16 @@ def global_strides(local: Tensor, shape: Sequence[int]) -> tuple[int, ...]:
     """Dense, and in the local tensor's order of dims."""
     order = list(range(local.dim()))
     if not local.is_contiguous():
-        order = _dims_by_stride(local)
+        order = dims_by_stride(local.stride())
     strides, step = [0] * len(order), 1
     for dim in reversed(order):
         strides[dim], step = step, step * shape[dim]
     return tuple(strides)
 
 
-def _dims_by_stride(tensor: Tensor) -> list[int]:
+def dims_by_stride(strides: Sequence[int]) -> list[int]:
     """As `dim_order()`, which Dynamo cannot trace."""
     order: list[int] = []
-    for dim in range(tensor.dim()):
-        order.insert(sum([1 for other in order if tensor.stride(other) >= tensor.stride(dim)]), dim)
+    for dim in range(len(strides)):
+        order.insert(sum([1 for other in order if strides[other] >= strides[dim]]), dim)
     return order

@@ -81,6 +81,8 @@ def merges_uneven_pieces(call: Call) -> bool:
     for before, after in zip(tensor.placements, result.placements, strict=True):
         if isinstance(before, Shard | names.StridedShard) and not after.is_replicate():
             rows, new_rows = _rows_of_piece(tensor, before), _rows_of_piece(result, after)
+            if names.statically_known_true(rows == new_rows):
+                continue
             num_ranks = math.prod(specs.splits_of(tensor)[before.dim])
             is_even = all(names.guard_or_false(x % num_ranks == 0) for x in (rows, new_rows))
             if not is_even and not names.guard_or_false(rows == new_rows):

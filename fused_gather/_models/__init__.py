@@ -1,4 +1,4 @@
-"""The two calls that split a model. Its code then runs on DTensors, in one scope."""
+"""The two calls that split a model. Its code then runs in one scope, whose rules take each call."""
 
 import functools
 from collections.abc import Iterator
@@ -10,7 +10,8 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from fused_gather import _groups, _switch
-from fused_gather._dtensor.scope import enter_in_forward, scopes_of
+from fused_gather._dtensor import model_meshes
+from fused_gather._dtensor.scope import enter_in_forward, replace_scopes, scopes_of
 from fused_gather._models import (
     agreement,
     experts,
@@ -21,6 +22,7 @@ from fused_gather._models import (
     transformers,
     weights,
 )
+from fused_gather._models.engine.grid import Grid, are_two_dims
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -34,7 +36,7 @@ def context_parallel(model: Model, mesh: DeviceMesh) -> Model:
     Args:
         model: Its blocks lie in a `ModuleList`, a `ModuleDict` or a `Sequential`, and take
             [batch, positions, width] first. Its parameters stay plain tensors.
-        mesh: A mesh of one dim.
+        mesh: A mesh of one dim. If the model also gets `tensor_parallel`, another dim of that mesh.
 
     Returns:
         `model`.
@@ -43,10 +45,10 @@ def context_parallel(model: Model, mesh: DeviceMesh) -> Model:
         model = context_parallel(model, mesh)
         model(input_ids=tokens, labels=tokens).loss.backward()
     """
-    _check(model, mesh)
-    if not any(isinstance(each, FSDPModule) for each in model.modules()):
+    grid = _check(model, mesh, splits_weights=False)
+    if grid.weights is None and not any(isinstance(x, FSDPModule) for x in model.modules()):
         _refuse_split_weights(model)
-    if transformers.is_split(model):
+    if grid.weights is None and transformers.is_split(model):
         raise ValueError(f"transformers has split this {type(model).__name__}; load it unsplit")
     if not (blocks := set(_blocks_of(model))):
         raise ValueError(
@@ -60,12 +62,11 @@ def context_parallel(model: Model, mesh: DeviceMesh) -> Model:
     # Diffusers' models join the text to the image, and cut them apart again.
     is_joint = any(getattr(type(each), "_cp_plan", None) for each in around)
     layers_of_experts = list(filter(experts.is_layer_of_experts, model.modules()))
-    rules = scope.RULES | (scope.JOINT_SEQUENCES if is_joint else {})
-    rules |= scope.TOKENS if layers_of_experts else {}
+    grid.joins_rows, grid.flattens_rows = is_joint, bool(layers_of_experts)
     role = functools.partial(modules.split_sequence, ("encoder_hidden_states",) * is_joint)
     roles: dict[nn.Module, modules.Role] = dict.fromkeys(blocks, role)
     roles |= dict.fromkeys(layers_of_experts, experts.run)
-    _install(model, scope.ModelScope(mesh, rules, False), around + layers_of_experts, roles)
+    _install(model, grid, around + layers_of_experts, roles)
     transformers.keep_logits_split(model)
     return model
 
@@ -89,7 +90,7 @@ def tensor_parallel(model: Model, mesh: DeviceMesh, plan: Any = None) -> Model:
     Example:
         model = tensor_parallel(AutoModelForCausalLM.from_pretrained(name), mesh)
     """
-    _check(model, mesh)
+    grid = _check(model, mesh, splits_weights=True)
     if transformers.is_split(model):
         transformers.check_split(model, mesh)
     else:
@@ -110,12 +111,13 @@ def tensor_parallel(model: Model, mesh: DeviceMesh, plan: Any = None) -> Model:
     weights.move_buffers(model, mesh)
     holders = weights.distribute(model, mesh, dims)
     entries = [each for each in model.modules() if next(each.parameters(), None) is not None]
-    _install(model, scope.ModelScope(mesh, scope.RULES, True), entries + holders, roles)
+    _install(model, grid, entries + holders, roles)
     transformers.tell_of_split_weights(model, mesh)
     return model
 
 
-def _check(model: nn.Module, mesh: DeviceMesh) -> None:
+def _check(model: nn.Module, mesh: DeviceMesh, splits_weights: bool) -> Grid:
+    """Returns the grid that this call makes, with the other call's axis if it came first."""
     if not isinstance(model, nn.Module) or not isinstance(mesh, DeviceMesh):
         raise TypeError(
             f"got a {type(model).__name__} and a {type(mesh).__name__}; pass an nn.Module and a "
@@ -124,10 +126,27 @@ def _check(model: nn.Module, mesh: DeviceMesh) -> None:
     if mesh.ndim != 1:
         raise ValueError(f"the mesh has {mesh.ndim} dims; pass one of them, as mesh[name]")
     _groups.name_of(mesh)  # raises outside the mesh
-    if any(map(scopes_of, model.modules())):
-        raise ValueError(f"this {type(model).__name__} is split already; split a model only once")
     transformers.check_attention(model)
     experts.check_version(model)
+    entries = [each for module in model.modules() for each in scopes_of(module)]
+    if not entries:
+        return Grid(None, mesh) if splits_weights else Grid(mesh, None)
+    is_alike = all(isinstance(x, modules.Entry) and x.agreement.model is model for x in entries)
+    earlier = entries[0].scope.grid if is_alike else None
+    if earlier is None or (earlier.weights if splits_weights else earlier.sequence) is not None:
+        raise ValueError(
+            f"this {type(model).__name__} is split already; pass the same whole model to each of "
+            "context_parallel and tensor_parallel at most once"
+        )
+    if not are_two_dims(earlier.mesh, mesh):
+        raise ValueError(
+            f"this {type(model).__name__} is split already over the ranks "
+            f"{earlier.mesh.mesh.tolist()}, and the mesh has {mesh.mesh.tolist()}; give the two "
+            "calls different dims of one mesh, as mesh['cp'] and mesh['tp']"
+        )
+    grid = Grid(earlier.sequence, mesh) if splits_weights else Grid(mesh, earlier.weights)
+    grid.joins_rows, grid.flattens_rows = earlier.joins_rows, earlier.flattens_rows
+    return grid
 
 
 def _refuse_split_weights(model: nn.Module) -> None:
@@ -159,15 +178,21 @@ def _has_forward(module: nn.Module) -> bool:
 
 
 def _install(
-    model: nn.Module,
-    shared: scope.ModelScope,
-    entries: list[nn.Module],
-    roles: dict[nn.Module, modules.Role],
+    model: nn.Module, grid: Grid, entries: list[nn.Module], roles: dict[nn.Module, modules.Role]
 ) -> None:
     transformers.use_torchs_layers(model)
     kernels.give_plain_tensors(model)
-    common = agreement.Agreement(model, shared.mesh)
-    for module in filter(_has_forward, dict.fromkeys(entries)):
-        is_plain = not shared.splits_weights and "forward" not in vars(module)
-        enter_in_forward(module, modules.Entry(shared, roles.get(module), common, is_plain))
-    transformers.allow_beam_search(model, shared.mesh)
+    modules.hide_from_dynamo()
+    model_meshes.add(grid.mesh)
+    shared, common = scope.ModelScope(grid), agreement.Agreement(model, grid.meshes, grid.mesh)
+    earlier = {module: scopes_of(module)[0] for module in model.modules() if scopes_of(module)}
+    for module in filter(_has_forward, dict.fromkeys([*entries, *earlier])):
+        own: list[Any] = [*(earlier[module].roles if module in earlier else ()), roles.get(module)]
+        # The sequence is split before anything else is done to it.
+        own = sorted(dict.fromkeys(filter(None, own)), key=modules.splits_sequence)
+        is_plain = grid.weights is None and "forward" not in vars(module)
+        entry = modules.Entry(shared, tuple(own), common, is_plain)
+        if module in earlier:
+            replace_scopes(module, entry)
+        else:
+            enter_in_forward(module, entry)

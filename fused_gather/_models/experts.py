@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.overrides import TorchFunctionMode
 
-from fused_gather import _groups
 from fused_gather._collectives.all_reduce import all_reduce
-from fused_gather._models import shards, versions
+from fused_gather._models import versions
+from fused_gather._models.engine import inputs, shards
+from fused_gather._models.engine.grid import Grid
+from fused_gather._models.engine.shards import SHARED
 
 
 def is_layer_of_experts(module: nn.Module) -> bool:
@@ -51,39 +52,51 @@ class _Overlay:
         return self._attributes[name] if name in self._attributes else getattr(self._module, name)
 
 
-def run(mesh: DeviceMesh, module: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+def run(grid: Grid, module: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
     operands = [*args, *kwargs.values()]
     is_known = len(operands) == 3 and all(
         [isinstance(x, Tensor) and x.dim() == 2 for x in operands]
     )
-    if is_known and not operands[1].is_floating_point():
-        weights = dict(module.named_parameters())
-        if all([shards.dim_of(each) == 0 for each in weights.values()]):
-            return _on_own_experts(mesh, module, weights, *operands)
-        if shards.dim_of(operands[0]) == 0:
-            weights = {name: shards.shared([x], mesh)[0] for name, x in weights.items()}
-            result = _call(module, weights, *[shards.own(each, 0, mesh) for each in operands])
-            return shards.join(result, 0, operands[0].size(0), mesh)
-    return forward(*args, **kwargs)
+    if not is_known or operands[1].dtype.is_floating_point:
+        return forward(*args, **kwargs)
+    weights = dict(module.named_parameters())
+    # For each axis, the dims of the tokens, the weights and the result.
+    plan: list[Any] = []
+    for axis in grid.axes:
+        if all([shards.dims_of(each, grid)[axis] == 0 for each in weights.values()]):
+            plan.append((SHARED, 0, None))
+        else:
+            is_split = shards.dims_of(operands[0], grid)[axis] == 0
+            plan.append((0, SHARED, 0) if is_split else (None, None, None))
+    of_tokens, of_weights, dims = zip(*plan, strict=True)
+    if of_tokens == grid.unsplit:
+        return forward(*args, **kwargs)
+    pieces = inputs.unseen(shards.take_all, operands, [of_tokens] * 3, grid)
+    own = {name: inputs.unseen(shards.take, x, of_weights, grid) for name, x in weights.items()}
+    if 0 in of_weights:
+        result = _on_own_experts(grid, of_weights.index(0), module, own, *pieces)
+    else:
+        result = _call(module, own, *pieces)
+    return inputs.unseen(shards.join, result, dims, shards.lengths_of(operands[0], dims), grid)
 
 
 def _on_own_experts(
-    mesh: DeviceMesh,
+    grid: Grid,
+    axis: int,
     module: Any,
     weights: dict[str, Any],
     tokens: Tensor,
     choices: Tensor,
     scores: Tensor,
 ) -> Tensor:
-    count, first = shards.extent(module.num_experts, mesh)
-    tokens, scores = shards.shared([tokens, scores], mesh)
-    choices = shards.whole(choices) - first
+    count, first = grid.extent(axis, module.num_experts)
+    choices = choices - first
     is_away = (choices < 0) | (choices >= count)
-    attributes: dict[str, Any] = {name: shards.local(each) for name, each in weights.items()}
     # The layer skips a choice of one past its last expert.
-    attributes |= {"num_experts": count, "_is_expert_parallel": True}
+    attributes = weights | {"num_experts": count, "_is_expert_parallel": True}
     choices, scores = choices.masked_fill(is_away, count), scores.masked_fill(is_away, 0)
-    return all_reduce(_call(module, attributes, tokens, choices, scores), _groups.name_of(mesh))
+    term = _call(module, attributes, tokens, choices, scores)
+    return inputs.unseen(all_reduce, term, grid.groups[axis])
 
 
 def _call(module: Any, attributes: dict[str, Any], tokens: Tensor, *routing: Tensor) -> Tensor:

@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-
-from fused_gather._models import shards
+from torch.distributed.tensor import DTensor
 
 
 class Holders:
@@ -52,7 +51,7 @@ class Holders:
                 for name, value in state.items():
                     if isinstance(value, Tensor) and value.dim() > 0:
                         is_alike = value.shape == old.shape
-                        state[name] = convert(value) if is_alike else shards.whole(value)
+                        state[name] = convert(value) if is_alike else whole(value)
 
 
 def _places_in(holder: Any) -> list[tuple[Any, Any]]:
@@ -62,3 +61,10 @@ def _places_in(holder: Any) -> list[tuple[Any, Any]]:
         return [(held, name) for name in held.keys()]  # noqa: SIM118  (a script module's is no dict)
     lists = [group["params"] for group in vars(holder).get("param_groups", ())]
     return [(each, index) for each in lists for index in range(len(each))]
+
+
+def whole(value: Tensor) -> Tensor:
+    if not isinstance(value, DTensor):
+        return value
+    result = value.full_tensor()
+    return result.wait() if hasattr(result, "wait") else result

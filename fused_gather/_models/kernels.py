@@ -16,10 +16,9 @@ from torch import Tensor, nn
 
 from fused_gather import _patches
 from fused_gather._dtensor.scope import map_tensors
-from fused_gather._models import gradients, shards
-from fused_gather._models.scope import ModelScope
+from fused_gather._models import scope
+from fused_gather._models.engine import inputs, shards
 from fused_gather._patches.changes import Wrap
-from fused_gather._torch import names
 
 _PACKAGES = "fla", "causal_conv1d", "mamba_ssm", "mlstm_kernels"
 
@@ -54,17 +53,16 @@ def _replacement(name: str) -> Callable[..., Any]:
 
 
 def _run(writes: bool, kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    scopes = [each for each in names.function_modes() if isinstance(each, ModelScope)]
-    if not scopes:
+    if (grid := scope.active_grid()) is None:
         return kernel(*args, **kwargs)
     gathered: list[tuple[Tensor, Tensor]] = []
 
     def convert(tensor: Tensor) -> Tensor:
-        if shards.dim_of(tensor) is None:
-            return shards.whole(gradients.equalized(tensor, scopes[-1].mesh))
-        shards.log_gather("a kernel that reads its memory")
-        gathered.append((tensor, shards.whole(tensor)))
-        return gathered[-1][1]
+        whole = inputs.unseen(shards.whole, tensor, grid)
+        if shards.is_split(tensor):
+            shards.log_gather("a kernel that reads its memory")
+            gathered.append((tensor, whole))
+        return whole
 
     options = {key: map_tensors(convert, value) for key, value in kwargs.items()}
     result = kernel(*map_tensors(convert, args), **options)

@@ -7,17 +7,21 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate
+from torch.overrides import TorchFunctionMode
 
 from fused_gather import _patches, _switch
-from fused_gather._models import layers, shards
+from fused_gather._dtensor.scope import name_of_forward
 from fused_gather._models.agreement import Agreement
+from fused_gather._models.engine import columns, inputs, outputs, shards
+from fused_gather._models.engine.grid import Grid, replaced
+from fused_gather._models.engine.split import Split
+from fused_gather._models.rules import layers
 from fused_gather._models.scope import ModelScope
-from fused_gather._torch import names
+from fused_gather._torch import compiler, names
 
-# Called as role(mesh, module, forward, *args, **kwargs), in the scope.
+# Called as role(grid, module, forward, *args, **kwargs), in the scope.
 Role = Callable[..., Any]
 
 
@@ -26,7 +30,8 @@ class Entry:
     """The outermost call enters the scope, and hands back whole tensors."""
 
     scope: ModelScope
-    role: Role | None
+    # The first is the innermost.
+    roles: tuple[Role, ...]
     agreement: Agreement
     # Whether the module is right without this entry, and so once it has been pickled.
     can_be_left_out: bool
@@ -45,8 +50,11 @@ class Entry:
         return dataclasses.replace(self, agreement=copy.deepcopy(self.agreement, memo))
 
     def forward(self, module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self.role is not None:
-            forward = functools.partial(self.role, self.scope.mesh, module, forward)
+        grid = self.scope.grid
+        for role in self.roles:
+            forward = functools.partial(role, grid, module, forward)
+        if torch.compiler.is_dynamo_compiling() and _will_break_again(type(module).__name__):
+            names.graph_break()  # which it would reach only after tracing much of this module
         if self.scope.is_entered():
             return forward(*args, **kwargs)
         if not _switch.is_enabled():
@@ -59,12 +67,17 @@ class Entry:
         self.agreement.before_call(module, args, kwargs)
         result = self.scope.run(forward, *args, **kwargs)
         has_loss = module.training and kwargs.get("labels") is not None
-        return _made_whole(result, _logits_of(result) if has_loss else None)
+        return outputs.made_whole(result, _logits_of(result) if has_loss else None, grid)
 
 
 @torch.compiler.assume_constant_result
 def _apply_patches() -> None:
     _patches.apply_for("split_model")
+
+
+@torch.compiler.assume_constant_result
+def _will_break_again(class_name: str) -> bool:
+    return compiler.will_break_again(name_of_forward(class_name), Entry.forward)
 
 
 def _logits_of(result: Any) -> Any:
@@ -73,84 +86,114 @@ def _logits_of(result: Any) -> Any:
     return result.get("logits") if isinstance(result, Mapping) else getattr(result, "logits", None)
 
 
-def _made_whole(result: Any, kept: Any) -> Any:
-    def convert(leaf: Any) -> Any:
-        if isinstance(leaf, DTensor):
-            return leaf if kept is not None and leaf is kept else shards.whole(leaf)
-        if dataclasses.is_dataclass(leaf):
-            for field in dataclasses.fields(leaf):
-                object.__setattr__(leaf, field.name, _made_whole(getattr(leaf, field.name), kept))
-        return leaf
-
-    return names.pytree.tree_map(convert, result)
-
-
-def _on_states(convert: Any, keywords: tuple[str, ...], args: Any, kwargs: Any) -> tuple[Any, Any]:
-    """Converts the hidden states among a module's arguments: the first, or those named so."""
-
-    def of(value: Any) -> Any:
-        is_state = isinstance(value, Tensor) and value.is_floating_point() and value.dim() >= 2
-        return convert(value) if is_state else value
-
-    args = (of(args[0]), *args[1:]) if args else args
-    return args, {key: of(value) if key in keywords else value for key, value in kwargs.items()}
-
-
-_STATES = "hidden_states", "x"
-
-
 def split_sequence(
-    keywords: tuple[str, ...], mesh: DeviceMesh, _: Any, forward: Any, /, *args: Any, **kwargs: Any
+    keywords: tuple[str, ...], grid: Grid, _: Any, forward: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     """A block under `context_parallel`."""
 
     def split(state: Tensor) -> Tensor:
-        if state.dim() != 3 or state.size(1) == 1 or shards.dim_of(state) == 1:
+        have = shards.dims_of(state, grid)
+        if state.dim() != 3 or state.size(1) == 1 or have[0] == 1:
             return state
-        return shards.join(shards.own(state, 1, mesh), 1, state.size(1), mesh)
+        dims = replaced(have, 0, 1)
+        piece = shards.take(state, dims, grid)
+        if not (piece.requires_grad or torch.compiler.is_compiling()):
+            piece = piece.clone()  # so that the whole can be freed
+        return shards.join(piece, dims, shards.lengths_of(state, dims), grid)
 
-    args, kwargs = _on_states(split, (*_STATES, *keywords), args, kwargs)
-    return forward(*args, **kwargs)
+    return inputs.run_on_copies(split, keywords, forward, args, kwargs)
+
+
+def splits_sequence(role: Role) -> bool:
+    return getattr(role, "func", None) is split_sequence
 
 
 def gather_for_columns(
-    ahead: tuple[str, ...],
-    mesh: DeviceMesh,
-    module: Any,
-    forward: Any,
-    /,
-    *args: Any,
-    **kwargs: Any,
+    together: tuple[str, ...], grid: Grid, module: Any, forward: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     """A module with several column-split layers, which thus share one gather. The results of those
-    named in `ahead` are needed whole."""
+    named in `together` are needed whole, and share another."""
+    if together:
+        found = [base_layer(getattr(module, name)) for name in together]
+        forward = functools.partial(_run_with_products, grid, found, forward)
+    return inputs.run_on_copies(lambda x: columns.gathered(x, grid), (), forward, args, kwargs)
 
-    def gather(state: Any) -> Tensor:
-        if not isinstance(state, DTensor):
-            state = DTensor.from_local(state, mesh, run_check=False)
-        state = state.redistribute(mesh, [Replicate()])
-        found = [base_layer(getattr(module, name)) for name in ahead]
-        found = [x for x in found if _is_ready(x.weight, state)]
+
+def _run_with_products(grid: Grid, found: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    state = args[0] if args else kwargs.get("hidden_states", kwargs.get("x"))
+    if isinstance(state, Tensor) and state.dim() >= 2:
+        found = [each for each in found if _is_ready(each, state, grid)]
         if found:
-            layers.multiply_ahead(mesh, state, found)
-        return state
-
-    args, kwargs = _on_states(gather, _STATES, args, kwargs)
+            results = inputs.unseen(layers.multiply_together, grid, state, found)
+            with _Products(state, found, results):
+                return forward(*args, **kwargs)
     return forward(*args, **kwargs)
 
 
-def _is_ready(weight: Any, state: DTensor) -> bool:
-    """FSDP2 may have yet to gather it."""
-    is_ours = shards.dim_of(weight) == 0 and weight.device_mesh == state.device_mesh
+def _is_ready(layer: Any, state: Tensor, grid: Grid) -> bool:
+    """FSDP2 may have yet to gather its weight, and a hook may change it."""
+    weight = layer.weight
+    if len(layer._forward_pre_hooks) > 0 or getattr(weight, "device_mesh", None) != grid.weights:
+        return False
+    is_ours = shards.dims_of(weight, grid)[-1] == 0
     return is_ours and weight.size(1) == state.size(-1) and weight.dtype == state.dtype
 
 
-def gather_for_router(_: Any, __: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+class _Products(TorchFunctionMode):
+    """Hands each product to the first call that asks for just that one, in the same settings."""
+
+    def __init__(self, input: Tensor, found: list[Any], results: list[Tensor]) -> None:
+        super().__init__()
+        self.input, self.settings = input, _settings_of(input)
+        self.products = [(x.weight, x.bias, each) for x, each in zip(found, results, strict=True)]
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function is F.linear and len(args) == 3 and args[0] is self.input:
+            for index, (weight, bias, result) in enumerate(self.products):
+                if args[1] is weight and args[2] is bias and _settings_of(args[0]) == self.settings:
+                    self.products = self.products[:index] + self.products[index + 1 :]
+                    return result
+        return function(*args, **(kwargs or {}))
+
+
+def _settings_of(input: Tensor) -> tuple[Any, ...]:
+    """A checkpoint would not find the product when it computes again."""
+    checkpoint = None if torch.compiler.is_compiling() else names.saved_tensors_hooks(True)
+    is_autocast = torch.is_autocast_enabled(input.device.type)
+    return (
+        inputs.version_of(input),
+        torch.is_grad_enabled(),
+        is_autocast,
+        checkpoint and checkpoint[0],
+    )
+
+
+def gather_for_router(grid: Grid, _: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The parent of a layer of experts under `tensor_parallel`, where any token may go anywhere."""
-    args, kwargs = _on_states(shards.whole, _STATES, args, kwargs)
-    return forward(*args, **kwargs)
+
+    def gather(state: Tensor) -> Tensor:
+        have = shards.dims_of(state, grid)
+        if have[-1] is None:
+            return state
+        dims = replaced(have, grid.axes[-1], None)
+        piece = shards.with_version(shards.take(state, dims, grid))
+        return shards.join(piece, dims, shards.lengths_of(state, dims), grid)
+
+    return inputs.run_on_copies(gather, (), forward, args, kwargs)
 
 
 def base_layer(module: Any) -> Any:
     """The layer itself, within peft's wrapper if it has one."""
     return getattr(module, "base_layer", module)
+
+
+def hide_from_dynamo() -> None:
+    """Between two graphs it would compile each of these as a function of its own."""
+    inputs.hide_from_dynamo()
+    compiler.never_compile(Split.__torch_function__, Agreement.before_call, outputs.made_whole)
+    compiler.never_compile(_Products.__torch_function__, _Products.__init__, _is_ready)
+    compiler.never_compile(ModelScope.__torch_function__, ModelScope.is_entered)
+    compiler.only_inline(Entry.forward, ModelScope.run, _run_with_products)
+    compiler.only_inline(split_sequence, gather_for_columns, gather_for_router)

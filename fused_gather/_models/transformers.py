@@ -3,15 +3,21 @@
 import copy
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from fused_gather._chunk import has_shard_under
-from fused_gather._dtensor.scope import Scope, enter_in_forward, scopes_of
-from fused_gather._models import agreement, losses, shards, versions, weights
+from fused_gather._collectives.all_reduce import all_reduce
+from fused_gather._dtensor.scope import enter_in_forward, scopes_of
+from fused_gather._models import agreement, scope, versions, weights
+from fused_gather._models.engine import inputs, shards
+from fused_gather._models.engine.grid import Grid, replaced
+from fused_gather._models.rules import losses
 
 
 def _models_in(model: nn.Module) -> list[Any]:
@@ -81,19 +87,43 @@ def keep_logits_split(model: nn.Module) -> None:
     for each in _models_in(model):
         is_default = getattr(each, "loss_type", None) in ("ForCausalLM", "ForConditionalGeneration")
         if is_default and "_loss_function" not in vars(each):
-            each.loss_function = functools.partial(losses.next_token_loss, each.loss_function)
+            each.loss_function = functools.partial(_next_token_loss, each.loss_function)
 
 
-def allow_beam_search(model: nn.Module, mesh: DeviceMesh) -> None:
-    """It reorders the cache, which holds DTensors, between two forward passes."""
-    for each in _models_in(model):
-        if hasattr(each, "generate") and not hasattr(each, "_reorder_cache"):
-            each._reorder_cache = functools.partial(_reorder_cache, Scope(mesh))
+def _next_token_loss(
+    original: Callable[..., Tensor],
+    logits: Any,
+    labels: Any,
+    vocab_size: int,
+    num_items_in_batch: Any = None,
+    ignore_index: int = -100,
+    shift_labels: Tensor | None = None,
+    **kwargs: Any,
+) -> Tensor:
+    """Transformers' loss, on this rank's positions. It would merge them with the batch."""
+    grid = scope.active_grid()
+    if grid is None or shards.dims_of(logits, grid)[0] != 1 or logits.dim() != 3:
+        options = num_items_in_batch, ignore_index, shift_labels
+        return original(logits, labels, vocab_size, *options, **kwargs)
+    if shift_labels is None:
+        shift_labels = F.pad(labels, (0, 1), value=ignore_index)[..., 1:]
+    shift_labels = shift_labels.to(logits.device)
+    losses.check_labels(shift_labels, vocab_size, ignore_index)
+    if num_items_in_batch is None:
+        num_items_in_batch = (shift_labels != ignore_index).sum()
+    own = [
+        inputs.unseen(_own_positions, x, grid)
+        for x in (logits, shift_labels.reshape(logits.shape[:2]))
+    ]
+    term = original(own[0], None, vocab_size, num_items_in_batch, ignore_index, own[1], **kwargs)
+    return inputs.unseen(all_reduce, term, grid.groups[0])
 
 
-def _reorder_cache(scope: Scope, cache: Any, beams: Tensor) -> Any:
-    scope.run(cache.reorder_cache, beams)
-    return cache
+def _own_positions(tensor: Tensor, grid: Grid) -> Tensor:
+    """Its vocabulary stays split."""
+    rest = tuple([2 if dim == 2 else None for dim in shards.dims_of(tensor, grid)])
+    piece = shards.take(tensor, replaced(rest, 0, 1), grid)
+    return shards.join(piece.contiguous(), rest, shards.lengths_of(tensor, rest), grid)
 
 
 def tell_of_split_weights(model: nn.Module, mesh: DeviceMesh) -> None:
@@ -130,7 +160,10 @@ def _tell_peft(model: nn.Module) -> None:
 def _resize_token_embeddings(model: Any, *args: Any, **kwargs: Any) -> Any:
     """On whole weights, since it makes a new head. That one is then split as the old one was."""
     entry = scopes_of(model)[0]
-    mesh, layers = entry.scope.mesh, [model.get_input_embeddings(), model.get_output_embeddings()]
+    mesh, layers = (
+        entry.scope.grid.weights,
+        [model.get_input_embeddings(), model.get_output_embeddings()],
+    )
     found = [x for layer in layers if layer is not None for x in layer.parameters()]
     split: dict[Any, None] = dict.fromkeys(each for each in found if isinstance(each, DTensor))
     if any(each.device_mesh != mesh for each in split):
@@ -139,8 +172,9 @@ def _resize_token_embeddings(model: Any, *args: Any, **kwargs: Any) -> Any:
             "resize_token_embeddings before fully_shard"
         )
     named = model.named_parameters(remove_duplicate=False)
-    before = {name: shards.dim_of(each) for name, each in named if each in split}
-    agreement.share_generators(mesh)
+    before = {name: weights.dim_of(each) for name, each in named if each in split}
+    for each in entry.scope.grid.meshes:
+        agreement.share_generators(each)
     weights.gather(model, list(split))
     try:
         return type(model)._resize_token_embeddings(model, *args, **kwargs)
@@ -152,7 +186,7 @@ def _resize_token_embeddings(model: Any, *args: Any, **kwargs: Any) -> Any:
             dims[each] = dim if fits else None
         for module in weights.distribute(model, mesh, dims):
             if not scopes_of(module):
-                enter_in_forward(module, dataclasses.replace(entry, role=None))
+                enter_in_forward(module, dataclasses.replace(entry, roles=()))
         _tell_peft(model)
 
 

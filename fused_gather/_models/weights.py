@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
-from fused_gather._models import holders, shards
+from fused_gather._models import holders
 from fused_gather._models.agreement import replicas
 
 # For each parameter, the dim along which it is split, or None if it stays whole.
@@ -40,13 +40,19 @@ def gather(model: nn.Module, parameters: list[nn.Parameter]) -> None:
     """Makes them plain again."""
     found = holders.Holders(model, parameters)
     for each in parameters:
-        found.replace(each, lambda value: shards.whole(value).clone(), _for_shards)
+        found.replace(each, lambda value: holders.whole(value).clone(), _for_shards)
+
+
+def dim_of(weight: Tensor) -> int | None:
+    placement = weight.placements[0] if isinstance(weight, DTensor) else None
+    return placement.dim % weight.dim() if isinstance(placement, Shard) else None
 
 
 def _placed(value: Tensor, dim: int | None, mesh: DeviceMesh) -> DTensor:
-    if dim is not None and shards.dim_of(value) == dim:
-        return shards.join(shards.local(value), dim, value.size(dim), mesh)
-    value = shards.whole(value)
+    if dim is not None and isinstance(value, DTensor) and dim_of(value) == dim:
+        described: Any = {"shape": value.shape, "stride": value.stride(), "run_check": False}
+        return DTensor.from_local(value.to_local().contiguous(), mesh, [Shard(dim)], **described)
+    value = holders.whole(value)
     value = value if value.is_meta else value.to(mesh.device_type).contiguous()
     replicas.take_from_first_rank(value, mesh)
     return _own_piece(value, mesh, [Replicate() if dim is None else Shard(dim)])
@@ -58,13 +64,10 @@ def _for_shards(hook: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
     def run(grad: Tensor) -> Any:
         if not isinstance(grad, DTensor):
             return hook(grad)
-        whole = shards.whole(grad)
-        result, dim = hook(whole), shards.dim_of(grad)
-        result = whole if result is None else result
-        if dim is None:
-            return DTensor.from_local(result, grad.device_mesh, run_check=False)
-        piece = shards.own(result, dim, grad.device_mesh)
-        return shards.join(piece, dim, grad.size(dim), grad.device_mesh)
+        whole = holders.whole(grad)
+        result = hook(whole)
+        result = DTensor.from_local(whole if result is None else result, grad.device_mesh)
+        return result.redistribute(placements=grad.placements)
 
     return run
 

@@ -1,9 +1,11 @@
 """What torch's compiler is doing."""
 
 import functools
+import inspect
+import traceback
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -11,6 +13,8 @@ from fused_gather._torch import names
 
 # The guards that each trace has already.
 _reasons: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
+# From `comptime`, which returns nothing, to the traced code.
+_answers: list[Any] = []
 
 
 def is_compiling() -> bool:
@@ -45,6 +49,26 @@ def as_one_op(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     return define
 
 
+def ask(question: Callable[[Any], Any], tensor: torch.Tensor) -> Any:
+    """For code that Dynamo traces: `question` of the tensor's node, as a constant with no guard."""
+    names.comptime(_find_answer)
+    return _take_answer()
+
+
+def _find_answer(frame: Any) -> None:
+    question = frame.get_local("question").as_python_constant()
+    _answers.append(question(frame.get_local("tensor").as_proxy().node))
+
+
+@torch.compiler.assume_constant_result
+def _take_answer() -> Any:
+    return _answers.pop()
+
+
+def restart_trace() -> NoReturn:
+    raise names.find("torch._dynamo.exc:RestartAnalysis")
+
+
 def is_packaging() -> bool:
     """Whether the graph is for AOTInductor."""
     return bool(names.inductor("virtualized:V").aot_compilation)
@@ -55,12 +79,34 @@ def is_for_inductor() -> bool:
     return isinstance(names.inductor("virtualized:V").fake_mode, torch._subclasses.FakeTensorMode)
 
 
-def never_compile(function: Any) -> None:
+def never_compile(*functions: Any) -> None:
     """Between two graphs Dynamo compiles any frame that is not torch's. Unlike
-    torch.compiler.disable, this still lets it trace through the function."""
+    torch.compiler.disable, this still lets it trace through these."""
     frames = names.find("torch._C._dynamo.eval_frame")
     skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    for function in functions:
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def only_inline(*functions: Any) -> None:
+    """After a graph break Dynamo traces each enclosing function again, up to that break. These it
+    runs as they are, and goes on with what they call."""
+    frames = names.find("torch._C._dynamo.eval_frame")
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    for function in functions:
+        frames.set_code_exec_strategy(function.__code__, strategy)
+
+
+def will_break_again(function_name: str, enclosing: Any) -> bool:
+    """Whether a graph has broken within a function of that name, and this trace is one of those
+    that follow a break, below a call of `enclosing` that Dynamo has given up."""
+    reasons = names.find("torch._dynamo.utils:graph_break_reasons")
+    tracer = names.Tracer.current_tx()
+    if not reasons or tracer.one_graph or tracer.error_on_graph_break:
+        return False
+    is_within = any(x.name == function_name for each in reasons for x in each.user_stack)
+    frames = traceback.walk_stack(inspect.currentframe())
+    return is_within and any(each.f_code is enclosing.__code__ for each, _ in frames)
 
 
 def recompile_unless(holds: Callable[[], bool], reason: str) -> None:

@@ -90,6 +90,7 @@ rebuild_size = find("torch.fx.experimental.proxy_tensor:_build_proxy_for_sym_exp
 DimDynamic = find("torch.fx.experimental.symbolic_shapes:DimDynamic")
 is_key_excluded = find("torch._C:_dispatch_tls_is_dispatch_key_excluded")
 current_fx_node = find("torch._dynamo.utils:get_current_node")
+graph_break = find("torch._dynamo:graph_break")
 comptime = find("torch._dynamo.comptime:comptime")
 Tracer = find("torch._dynamo.symbolic_convert:InstructionTranslator")
 install_guard = find("torch._dynamo.guards:install_guard")
@@ -115,6 +116,16 @@ pytree = find("torch.utils._pytree")
 
 composable_states = find("torch.distributed._composable_state:_module_state_mapping")
 
+# Tensor subclasses
+make_wrapper = find("torch:Tensor._make_wrapper_subclass")
+hide_pointer = find("torch._C:_set_throw_on_mutable_data_ptr")
+swap_tensors = find("torch._C:_swap_tensor_impl")
+is_alias = find("torch._C:_is_alias_of")
+DisableTorchFunction = find("torch._C:DisableTorchFunction")
+DisableTorchFunctionSubclass = find("torch._C:DisableTorchFunctionSubclass")
+DisableTorchDispatch = find("torch._C:_DisableTorchDispatch")
+is_forward_ad_enabled = find("torch._C:_is_fwd_grad_enabled")
+
 # Collectives
 c10d = find("torch:ops._c10d_functional")
 view_chunk_cat = find("torch._utils:_maybe_view_chunk_cat")
@@ -133,6 +144,7 @@ SetExcluded = find("torch._C:_SetExcludeDispatchKeyGuard")
 
 # Derivatives
 are_transforms_active = find("torch._C:_are_functorch_transforms_active")
+BelowAutograd = find("torch._C:_AutoDispatchBelowAutograd")
 current_autograd_node = find("torch._C:_current_autograd_node")
 next_sequence_number = find("torch.autograd:_get_sequence_nr")
 saved_tensors_hooks = find("torch._C._autograd:_top_saved_tensors_default_hooks")
@@ -174,6 +186,11 @@ OF_DTENSOR = (
     *(is_key_excluded, storage_use_count, disable_current_modes, DisableFuncTorch, SetExcluded),
     *(saved_tensors_hooks, push_saved_tensors_hooks, pop_saved_tensors_hooks),
 )
+
+
+def is_in_function() -> bool:
+    """Whether this is the forward pass of an autograd function, which turns both modes off."""
+    return not is_forward_ad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def is_functionalizing() -> bool:

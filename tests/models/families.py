@@ -123,6 +123,8 @@ def check_step(model, unsharded, inputs, tolerance=1e-3):
     pairs = zip(model.parameters(), unsharded.named_parameters(), strict=True)
     for ours, (name, theirs) in pairs:
         assert_near(ours.grad, theirs.grad, name, tolerance)
+        if isinstance(ours.grad, DTensor):
+            assert ours.grad.placements == ours.placements, (name, ours.grad.placements)
         ours.grad = theirs.grad = None
     return outputs
 

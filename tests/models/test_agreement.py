@@ -205,7 +205,7 @@ def test_each_call_draws_what_the_first_rank_would(world, call):
 
 class Noisy(nn.Sequential):
     def forward(self, x):
-        return F.dropout((super().forward(x) * random.uniform(1, 2)).cumsum(1)) * random.uniform(
+        return F.dropout((super().forward(x) * random.randint(1, 99)).cumsum(1)) * random.uniform(
             1, 2
         )
 

@@ -58,7 +58,7 @@ def test_compiled_flux(world):
             assert_near(model(**inputs)[0], unsharded(**inputs)[0])
 
 
-@pytest.mark.parametrize("family", ["llama", "mixtral", "bert", "flux"])
+@pytest.mark.parametrize("family", ["llama", "mixtral", "bert", "flux", "minicpm3"])
 @on_ranks(2, paths=("staged",))
 def test_a_block_gathers_nothing(world, family):
     def make(depth):
@@ -143,14 +143,14 @@ def test_a_model_s_own_autograd_function(world, mixes):
 @pytest.mark.slow
 @pytest.mark.core
 @on_ranks(2, paths=("staged",))
-def test_an_op_that_would_write_to_a_gathered_copy(world):
-    block = Mixer(lambda _, x: torch.ops.aten.mul_.Scalar(x, 2))
-    model = context_parallel(nn.Sequential(block), world.mesh)
-    for run in (model, torch.compile(model, backend="eager")):
-        assert_says(error_of(run, world.data(2, 7, 4), kind=NotImplementedError), "mul_", "new")
-    torch.compiler.reset()
-    unsharded = nn.Sequential(Mixer(MIXES["conv1d"]))
-    model, _ = both(world, context_parallel, unsharded)
+def test_an_op_that_writes_to_a_gathered_copy(world):
+    def mix(module, x):
+        torch.ops.aten.mul_.Scalar(x, 2)
+        return MIXES["conv1d"](module, x)
+
+    block = Mixer(mix)
+    model, unsharded = both(world, context_parallel, nn.Sequential(block))
+    check_step(model, unsharded, {"input": world.data(2, 7, 4)})
     model.compile(backend="aot_eager", fullgraph=True)
     check_step(model, unsharded, {"input": world.data(2, 7, 4)})
 
@@ -181,7 +181,21 @@ def test_a_write_to_a_slice_that_is_a_copy(world, compiled):
         model, unsharded = both(world, context_parallel, Joint(Mixer(mix)))
         if compiled:
             model.compile(backend="aot_eager", fullgraph=True)
-        if mix is _only_the_slice_is_left:
+        if mix is _only_the_slice_is_left or not compiled:
             check_step(model, unsharded, inputs)
         else:
             assert_says(error_of(model, **inputs, kind=RuntimeError), "share its memory", "clone()")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("heads", [(9, 3), pytest.param((4, 2), marks=pytest.mark.core)])
+@on_ranks(2, paths=PATHS)
+def test_values_under_inductor(world, heads):
+    model, unsharded = both(world, context_parallel, tiny("llama", heads, num_hidden_layers=1))
+    model.compile(fullgraph=True)
+    for step, length in enumerate((37, 50)):
+        inputs = text(2, length, world.device)
+        torch._dynamo.maybe_mark_dynamic(inputs["input_ids"], 1)
+        with one_graph_after(step):
+            ours, theirs = check_step(model, unsharded, inputs | {"use_cache": False})
+        assert_near(ours.logits, theirs.logits)

@@ -147,13 +147,9 @@ def test_all_ranks_skip_a_step_that_overflows_on_one(world, call, fused):
         optimizer.zero_grad()
         scaler.scale(model(world.data(2, 7, 4)).sin().mean()).backward()
         grad = model[1].up.weight.grad
-        mask = torch.zeros(grad.shape, device=world.device)
-        mask[-1, -1] = torch.inf if overflows else 0
-        grad += (
-            torch.distributed.tensor.distribute_tensor(mask, grad.device_mesh, grad.placements)
-            if isinstance(grad, DTensor)
-            else mask
-        )
+        is_first = not isinstance(grad, DTensor) or not any(grad.device_mesh.get_coordinate())
+        if overflows and is_first:
+            (grad.to_local() if isinstance(grad, DTensor) else grad)[0, 0] = torch.inf
         scaler.step(optimizer)
         scaler.update()
         after = map(whole, model.parameters())

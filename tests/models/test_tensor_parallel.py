@@ -46,6 +46,15 @@ def test_the_collectives_of_a_block(world, family, heads):
     assert sum(forward.values()) <= 6 and sum(backward.values()) <= 6, (forward, backward)
 
 
+@on_ranks(2, paths=("staged",))
+def test_latent_attention_gathers_its_input_once(world):
+    def make(depth):
+        return tiny("minicpm3", num_hidden_layers=depth)
+
+    forward, _ = collectives_of_a_block(world, tensor_parallel, make, text(2, 13))
+    assert forward == PLAIN
+
+
 @on_ranks(4, paths=("staged",))
 def test_each_rank_holds_an_even_share(world):
     for family, heads, most in [("llama", (9, 3), 1.05 / 4), ("mixtral", (4, 2), 0.3)]:

@@ -68,7 +68,7 @@ def test_private_names_stay_in_one_folder():
 
 def private_attributes():
     """Those that our code reads from an object, and does not define itself."""
-    read, own = set(), {"_asdict", "_fields"}  # a named tuple's are public
+    read, own = set(), {"_asdict", "_fields", "_replace"}  # a named tuple's are public
     for path in ROOT.glob("fused_gather/**/*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.FunctionDef):
@@ -84,7 +84,7 @@ def private_attributes():
     ours = re.compile("_fused_gather|__")
     found = {name for owner, name in read if re.match("_[a-z]", str(name)) and not ours.match(name)}
     # Not where it may be torch's too.
-    return found - (own - {"_body"})
+    return found - (own - {"_body", "_local_tensor", "_spec"})
 
 
 @pytest.mark.core
@@ -105,7 +105,9 @@ def test_each_private_attribute_is_listed_and_exists(world):
         ((dtensor * 2).grad_fn, "_sequence_nr"),
         (dtensor.to_local().grad_fn, "_forward_cls"),
         (torch.library.Library, "_destroy"),
-        (torch.nn.Module(), "_forward_pre_hooks"),
+        (torch.nn.Module(), "_forward_pre_hooks _load_state_dict_pre_hooks _modules"),
+        (torch.ones(2), "_backward_hooks _post_accumulate_grad_hooks"),
+        (sys, "_getframe"),
         (llama, "_tp_plan _tp_size _device_mesh _is_distributed_loading_by_transformers"),
         (llama, "_get_static_cache_init_shape"),
         (llama.config, "_attn_implementation"),
@@ -115,7 +117,7 @@ def test_each_private_attribute_is_listed_and_exists(world):
         (torch._inductor.config, "_micro_pipeline_tp"),
         (torch.ops.aten.mm.default, "_dispatch_cache _op_dk _schema"),
         (torch.ops.aten, "_foreach_max _foreach_norm _index_put_impl_ _local_scalar_dense"),
-        (torch.ops.aten, "_log_softmax_backward_data"),
+        (torch.ops.aten, "_log_softmax_backward_data _amp_foreach_non_finite_check_and_unscale_"),
         (torch.ops.aten, "_scaled_mm _unsafe_view"),
     ]
     missing = [

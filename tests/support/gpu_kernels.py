@@ -14,7 +14,11 @@ import torch.nn.functional as F
 from fused_gather._collectives.attention import kernels
 from fused_gather._torch import names
 
-_ASK_FOR_THE_DEVICE = "fused_gather._collectives.attention", "fused_gather._dtensor.randomness"
+_ASK_FOR_THE_DEVICE = (
+    "fused_gather._collectives.attention",
+    "fused_gather._dtensor.randomness",
+    "fused_gather._models.rules.pointwise",
+)
 calls = collections.Counter()
 
 

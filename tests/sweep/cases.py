@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fused_gather
 from fused_gather._dtensor.scope import Scope
+from tests.support import inside
 from tests.support.world import World
 
 # The result of those left out is whatever memory held.
@@ -98,8 +99,29 @@ def sharded(world, arguments, dim, all_alike, variant):
     return pytree.tree_map_only(torch.Tensor, place, arguments)
 
 
+def within_a_model(world, op, arguments, dim, all_alike):
+    """The op as a line of a split model. On 4 ranks both calls split its first tensor."""
+    model, (leaves, tree) = inside.model_of(world), pytree.tree_flatten(arguments)
+    first = tensors_in(arguments)[0]
+    dims = (dim, (dim + all_alike) % first.dim())[: 1 + (world.size == 4)]
+    is_alike = [
+        isinstance(x, torch.Tensor) and (x is first or (all_alike and x.shape == first.shape))
+        for x in leaves
+    ]
+
+    def line(*tensors):
+        tensors, values = list(tensors), []
+        for leaf, is_split in zip(leaves, is_alike, strict=True):
+            value = tensors.pop(0) if isinstance(leaf, torch.Tensor) else leaf
+            values.append(inside.split_along(value, dims) if is_split else value)
+        args, kwargs = pytree.tree_unflatten(values, tree)
+        return pytree.tree_map_only(torch.Tensor, torch.clone, op.op(*args, **kwargs))
+
+    return lambda args, kwargs: model(line, *tensors_in((args, kwargs)))
+
+
 def verdict_of(world, op, arguments, dim, all_alike, compiled, variant):
-    scope = Scope(world.mesh)  # as in a model's forward pass
+    scope = Scope(world.mesh)  # as in the forward pass of a parallelized module
 
     def function(args, kwargs):
         # Torch cannot make again every view of a DTensor that a compiled function returns.
@@ -114,11 +136,18 @@ def verdict_of(world, op, arguments, dim, all_alike, compiled, variant):
         expected = outcome(function, pytree.tree_map_only(torch.Tensor, copy, arguments))
     except Exception:
         return "skipped", ""
+    if variant == "model":
+        ours = within_a_model(world, op, arguments, dim, all_alike)
+        given = pytree.tree_map_only(torch.Tensor, copy, arguments)
+    else:
+        ours, given = function, sharded(world, arguments, dim, all_alike, variant)
     if compiled:
         torch.compiler.reset()
-        function = torch.compile(function, dynamic=True, backend="aot_eager")
+        ours, function = (
+            torch.compile(x, dynamic=True, backend="aot_eager") for x in (ours, function)
+        )
     try:
-        actual = outcome(function, sharded(world, arguments, dim, all_alike, variant))
+        actual = outcome(ours, given)
     except Exception as error:
         try:  # torch cannot compile some ops at a symbolic shape at all
             outcome(function, pytree.tree_map_only(torch.Tensor, copy, arguments))

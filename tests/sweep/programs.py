@@ -1,9 +1,12 @@
 """Short random programs of views, writes and reductions on shards, against plain tensors.
 
-python -m tests.sweep.programs [--ranks 2 3 4] [--seeds 0 1000] [--compiled]; 4 ranks are 2x2.
+python -m tests.sweep.programs [--ranks 2 3 4] [--seeds 0 1000] [--compiled] [--model]
+
+4 ranks are 2x2. With --model a program runs within a split model, and also has hooks.
 """
 
 import argparse
+import functools
 import logging
 import random
 import re
@@ -15,6 +18,8 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.testing import assert_close
 
 import fused_gather
+from fused_gather._models.scope import active_grid
+from tests.support import inside
 from tests.support.errors import assert_says
 from tests.support.models import whole
 from tests.support.world import World, placed
@@ -44,13 +49,16 @@ OTHERS = [
     *("a.index_select({d}, at)", "a.logsumexp({d})", "move(a, {d})"),
     *("move(a, {d}).transpose({d}, {e}).reshape(-1) + 1", "a.argmax({d}) * 1.0"),
 ]
+HOOKS = ["a.register_hook(lambda grad: grad.cumsum({d}))", "a.register_hook(lambda grad: grad * 2)"]
 # Where Dynamo splits a program, it cannot pass on a view's _StridedShard, nor every gathered view.
 BETWEEN_GRAPHS = "doesn't allow specify shard_order", "bind basic symbols", "torch would trace as"
 
 
 def move(tensor, dim):
     """A copy that is sharded along that dim."""
-    if isinstance(tensor, DTensor) and tensor.dim():
+    if (grid := active_grid()) is not None and tensor.dim():
+        tensor = inside.split_along(tensor, (int(dim),) * len(grid.axes))
+    elif isinstance(tensor, DTensor) and tensor.dim():
         shard = [Shard(each) for each in range(tensor.dim())][dim]  # `dim` may be symbolic
         is_flat = tensor.device_mesh.ndim == 1
         tensor = tensor.redistribute(placements=[shard] if is_flat else [Replicate(), shard])
@@ -82,17 +90,21 @@ def outcome(function, inputs, has_grad):
     return values, [each.detach() for each in (*wholes, *map(whole, gradients))]
 
 
-def make(choose, inputs, has_grad):
+def make(choose, inputs, has_grad, kinds=(VIEWS, WRITES, OTHERS)):
     """Lines that plain torch runs, with results that are neither empty nor huge."""
     lines, values = [], list(inputs[:2])
     while len(lines) < 6:
-        kind = choose.choice([VIEWS, WRITES, OTHERS])
+        kind = choose.choice(kinds)
         a, b = max(choose.choices(range(len(values)), k=2)), choose.randrange(len(values))
         d, e = (choose.randrange(max(values[a].dim(), 1)) for _ in "de")
         text = re.sub(r"\bb\b", f"v{b}", re.sub(r"\ba\b", f"v{a}", choose.choice(kind)))
-        line = ("" if kind is WRITES else f"v{len(values)} = ") + text.format(d=d, e=e)
+        line = ("" if kind in (WRITES, HOOKS) else f"v{len(values)} = ") + text.format(d=d, e=e)
         # Autograd does not see a write through detach(), so no gradient is defined after one.
         if has_grad and ("out=" in line or line.endswith(".detach()")):
+            continue
+        # Torch drops the hooks of a view that is written to.
+        hooked = [int(x[1 : x.index(".")]) for x in lines if "register_hook" in x]
+        if kind is WRITES and any(values[each]._base is not None for each in hooked):
             continue
         if "detach() > 0.3" in line and values[a].dim() == 0:  # torch makes a plain index of it
             continue
@@ -156,12 +168,45 @@ def check(world, seed, compiled):
     return True
 
 
-def check_seeds(seeds, compiled):
+def check_in_a_model(world, seed, compiled):
+    choose = random.Random(seed)
+    shape = choose.choice([(7, 4), (5, 3), (2, 5, 3), (3, 7, 2), (2, 7), (6, 1, 5)])
+    inputs = world.data(*shape, seed=seed), world.data(*shape, seed=seed + 1), torch.tensor([1, 0])
+    has_grad, model = choose.random() < 0.6, inside.model_of(world)
+    has_hooks = has_grad and not compiled and seed % 2
+    lines = make(choose, inputs, has_grad, [VIEWS, WRITES, OTHERS, *[HOOKS] * has_hooks])
+    dims = [choose.choices(range(len(shape)), k=1 + (world.size == 4)) for _ in "xy"]
+    program = as_function(lines)
+
+    def within(x, y, at):
+        x, y = inside.split_along(x, tuple(dims[0])), inside.split_along(y, tuple(dims[1]))
+        return [each.clone() for each in program(x, y if seed % 5 else inside.whole(y), at)]
+
+    function = functools.partial(model, within)
+    if compiled:
+        torch.compiler.reset()
+        function = torch.compile(function, backend="aot_eager", dynamic=choose.random() < 0.7)
+    _, expected = outcome(lambda *args: [x.clone() for x in program(*args)], inputs, has_grad)
+    try:
+        with torch.inference_mode(not (compiled or has_grad or seed % 3)):
+            assert_close(outcome(function, inputs, has_grad)[1], expected, atol=1e-3, rtol=1e-3)
+    except Exception as error:
+        if any(text in str(error) for text in [*BETWEEN_GRAPHS * compiled, "two views of one"]):
+            return False
+        program = "\n".join(lines)
+        raise AssertionError(
+            f"seed {seed}: {shape} along {dims}, {has_grad=}\n{program}"
+        ) from error
+    return True
+
+
+def check_seeds(seeds, compiled, in_a_model=False):
     """How many of the programs torch could run."""
     logging.getLogger("fused_gather").disabled = True
     fused_gather.enable()
     try:
-        return sum(check(World(dist.get_world_size(), "staged"), x, compiled) for x in seeds)
+        run = check_in_a_model if in_a_model else check
+        return sum(run(World(dist.get_world_size(), "staged"), x, compiled) for x in seeds)
     finally:
         logging.getLogger("fused_gather").disabled = False
 
@@ -174,12 +219,13 @@ def main():
     parser.add_argument("--ranks", nargs="+", type=int, default=[2, 3, 4])
     parser.add_argument("--seeds", nargs=2, type=int, default=[0, 1000])
     parser.add_argument("--compiled", action="store_true")
+    parser.add_argument("--model", action="store_true")
     args, failures = parser.parse_args(), 0
     for num_ranks in args.ranks:
         ranks = Ranks(num_ranks)
         for seed in range(*args.seeds):
             try:
-                arguments = {"seeds": [seed], "compiled": args.compiled}
+                arguments = {"seeds": [seed], "compiled": args.compiled, "in_a_model": args.model}
                 ranks.run(check_seeds, arguments, {"FUSED_GATHER_TRANSPORT": "staged"})
             except AssertionError as error:
                 print(f"on {num_ranks} ranks, seed {seed}: {error}", flush=True)

@@ -23,7 +23,9 @@ FAIL_TO_COMPILE = {
 }
 
 
-def is_known(name, why, compiled):
+def is_known(name, why, compiled, variant):
+    if variant == "model":
+        return name.startswith("as_strided") and "clone()" in why
     if name in REFUSED and "full_tensor()" in why:
         return True
     if "unhashable type: 'complex'" in why:  # DTensor's plan cache cannot hold such a scalar

@@ -29,7 +29,9 @@ def sweep(choose, num_ranks, compiled, count, variant=None):
                 ranks, results = Ranks(num_ranks), [[("", "splits", str(error))]]
             found = [
                 (
-                    "refused" if verdict == "raises" and is_known(name, why, compiled) else verdict,
+                    "refused"
+                    if verdict == "raises" and is_known(name, why, compiled, variant)
+                    else verdict,
                     what,
                     why,
                 )
@@ -63,8 +65,9 @@ def main():
     parser.add_argument("--cases", type=int, help="for each op: 8 eager ones, or 1 compiled")
     parser.add_argument(
         "--variant",
-        choices=["complex", "flattened"],
-        help="take complex samples, or shard the second of two dims and merge them",
+        choices=["complex", "flattened", "model"],
+        help="take complex samples, shard the second of two dims and merge them, or run the op "
+        "within a split model",
     )
     args = parser.parse_args()
     multiprocessing.set_forkserver_preload([*PRELOADED, "tests.sweep.cases"])

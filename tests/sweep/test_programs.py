@@ -43,3 +43,17 @@ def test_programs_that_stock_torch_plans_wrongly(world):
 def test_compiled(world):
     seeds = range(100 * world.size, 100 * world.size + {2: 3, 3: 2, 4: 2}[world.size])
     assert check_seeds(seeds, compiled=True) == len(seeds)
+
+
+@pytest.mark.core
+@on_ranks(2, 4, slow=(3,), paths=("staged",))
+def test_eager_in_a_model(world):
+    seeds = range(100 * world.size, 100 * world.size + 60)
+    assert check_seeds(seeds, compiled=False, in_a_model=True) > 55
+
+
+@pytest.mark.slow
+@on_ranks(2, 4, paths=("staged",))
+def test_compiled_in_a_model(world):
+    seeds = range(100 * world.size, 100 * world.size + 2)
+    assert check_seeds(seeds, compiled=True, in_a_model=True) == len(seeds)

@@ -14,7 +14,14 @@ ONCE_WRONG = ["any", "item", "nn.functional.conv1d", "nn.functional.cosine_embed
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("compiled", "num_ranks", "size", "variant"),
-    [(False, 4, 20, None), (False, 3, 20, "flattened"), (True, 2, 8, None)],
+    [
+        (False, 4, 20, None),
+        (False, 3, 20, "flattened"),
+        (True, 2, 8, None),
+        (False, 3, 40, "model"),
+        (False, 4, 40, "model"),
+        (True, 2, 6, "model"),
+    ],
 )
 def test_each_op_is_right_or_refused(compiled, num_ranks, size, variant, capsys):
     # The commit's content, so that a rebase that changes nothing keeps its slice.

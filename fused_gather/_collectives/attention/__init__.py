@@ -86,15 +86,30 @@ def attend_by_piece(
     if is_zigzag and (queries.is_cpu or mask is not None):
         # Under a mask a kernel computes the hidden scores too, and shorter pieces have fewer.
         pieces = [half for piece in pieces for half in _halves(*piece)]
+    return attend_to(pieces, is_zigzag, queries, key, value, mask, work, dropout_p, scale)
+
+
+def attend_to(
+    pieces: list[tuple[int, int]],
+    skips_later_keys: bool,
+    queries: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    work: Work,
+    dropout_p: float,
+    scale: float | None,
+) -> Tensor:
+    """`pieces` has the first position and the length of each run of the queries."""
     results, lengths = [], [length for _, length in pieces]
     for (start, length), query in zip(pieces, queries.split(lengths, 2), strict=True):
         own, seen = None if mask is None else masks.cut(mask, 2, start, length), [key, value]
-        if is_zigzag and sum(work.sizes) <= key.size(2):
+        if skips_later_keys and sum(work.sizes) <= key.size(2):
             seen = [each.narrow(2, 0, start + length) for each in seen]
             own = None if own is None else masks.cut(own, 3, 0, start + length)
         operands = query, seen[0], seen[1], own, start if work.is_causal else None
         if dropout_p > 0:
-            results.append(dropout.attend(*operands, dropout_p, scale, work.rank))
+            results.append(dropout.attend(*operands, dropout_p, scale, work.seed))
         else:
             results.append(kernels.attend(*operands, 0.0, scale))
     if len(results) == 1:

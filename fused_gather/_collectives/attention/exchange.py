@@ -80,8 +80,12 @@ def hand_back(result: Tensor, work: Work) -> Tensor:
     numels = [shares.get(part, 0) * batch * work.heads[column] * width for part, column in places]
     sent = [rows * batch * own_heads * width for rows in work.own_rows()]
     flat = _positions_first(result).flatten()
-    arrived = all_to_all_ragged(flat, 0, 0, sent, numels, work.group_name).split(numels)
-    blocks = []
+    arrived = all_to_all_ragged(flat, 0, 0, sent, numels, work.group_name)
+    if work.num_parts == 1 and work.is_even and not torch.compiler.is_compiling():
+        # One copy in place of a view for each rank, which a compiler would fuse.
+        by_rank = arrived.view(work.num_ranks, shares[0], batch, own_heads, width)
+        return by_rank.permute(2, 1, 0, 3, 4).flatten(2, 3).contiguous().transpose(1, 2)
+    arrived, blocks = arrived.split(numels), []
     for part, rows in shares.items():
         of_columns = [
             arrived[part * work.num_columns + column]

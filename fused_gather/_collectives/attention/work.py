@@ -34,6 +34,7 @@ class Work:
         self.group_name, self.sizes, self.key_sizes = group_name, sizes, key_sizes
         self.is_causal = is_causal
         self.rank, self.num_ranks = _groups.place_in(group_name)
+        self.seed = self.rank  # for dropout: ranks with other work have another
         num_columns = math.gcd(num_heads, self.num_ranks) if may_split_queries else self.num_ranks
         self.num_columns, self.num_parts = num_columns, self.num_ranks // num_columns
         self.part, self.column = self.rank // num_columns, self.rank % num_columns

@@ -17,19 +17,25 @@ from fused_gather import _groups
 from fused_gather._dtensor import model_meshes
 from fused_gather._models.agreement import generators, inputs, replicas
 from fused_gather._models.agreement.hosts import Hosts
+from fused_gather._ops import ops
 from fused_gather._torch import compiler, names, traced_arguments
 
 _STATE = struct.Struct("I?")
 
 
 class Agreement:
-    def __init__(self, model: nn.Module, mesh: DeviceMesh) -> None:
-        self.model, self.mesh = model, mesh
+    def __init__(self, model: nn.Module, meshes: tuple[DeviceMesh, ...], mesh: DeviceMesh) -> None:
+        """`meshes` has that of each call, and `mesh` joins them."""
+        self.model, self.meshes, self.mesh = model, meshes, mesh
         # Which parameters the model had at its last call.
         self._parameters: list[Any] | None = None
 
     def __deepcopy__(self, memo: Any) -> "Agreement":
-        return Agreement(copy.deepcopy(self.model, memo), self.mesh)
+        return Agreement(copy.deepcopy(self.model, memo), self.meshes, self.mesh)
+
+    def note_meshes(self) -> None:
+        for mesh in (*self.meshes, self.mesh):
+            model_meshes.add(mesh)
 
     def before_call(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         if not torch.compiler.is_compiling():
@@ -39,21 +45,24 @@ class Agreement:
 
     @torch.compiler.disable
     def check(self, module: nn.Module, arguments: dict[Any, Any]) -> None:
-        model_meshes.add(self.mesh)
+        self.note_meshes()
         if self.mesh.size() == 1 or _is_capturing(self.mesh.device_type):
             return
         with names.disable_current_modes(), names.DisableFuncTorch():
-            hosts, is_first = Hosts.of(_groups.name_of(self.mesh)), self._parameters is None
-            parameters, states = replicas.identify(self.model), generators.states(self.mesh)
-            own = _STATE.pack(inputs.digest(states), parameters != self._parameters)
+            is_first, parameters = self._parameters is None, replicas.identify(self.model)
+            has_changed = parameters != self._parameters
             given = inputs.Inputs({"the module": module, **arguments}, waits=is_first)
-            hosts.num_calls += 1
-            found = [_STATE.unpack(each) for each in inputs.compare(given, hosts, own)]
-            if any(digest != found[0][0] for digest, _ in found):
-                generators.take_first(states, hosts)
-            if any(has_changed for _, has_changed in found):
-                replicas.share(self.model, self.mesh)
-                self._parameters = parameters
+            every = [Hosts.of(_groups.name_of(mesh)) for mesh in self.meshes]
+            for mesh, hosts in zip(self.meshes, every, strict=True):
+                states = generators.states(mesh)
+                hosts.num_calls += 1
+                own = _STATE.pack(inputs.digest(states), has_changed)
+                found = [_STATE.unpack(each) for each in inputs.compare(given, hosts, every, own)]
+                if any(digest != found[0][0] for digest, _ in found):
+                    generators.take_first(states, hosts)
+                if has_changed := any(each for _, each in found):
+                    replicas.share(self.model, mesh)
+            self._parameters = parameters
 
 
 def at_split(model: nn.Module, mesh: DeviceMesh, shares_parameters: bool) -> None:
@@ -77,11 +86,12 @@ def _check_when_run(frame: Any) -> None:
     """What the compiled function is given is checked before its graph, by the eager code. So the
     check adds no guard, and comes before any draw. What the graph computes is checked by an op."""
     call = traced_arguments.Call(frame, inputs.is_record)
-    mesh = call.value_of("self").mesh
-    model_meshes.add(mesh)
+    agreement = call.value_of("self")
+    agreement.note_meshes()
     call.run_before_graph(_check_given, "self", "module")
     if call.tensors or call.sizes:
-        call.add_to_graph(torch.ops.fused_gather._compare_inputs.default, _groups.name_of(mesh))
+        group_names = " ".join(map(_groups.name_of, agreement.meshes))
+        call.add_to_graph(ops._compare_inputs.default, group_names)
 
 
 @torch.compiler.disable
@@ -95,10 +105,12 @@ def _check_given(agreement: Agreement, module: nn.Module, keys: Any, *values: An
 @torch.library.custom_op(
     "fused_gather::_compare_inputs", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
 )
-def _compare_inputs(tensors: list[Tensor], sizes: list[int], group_name: str) -> Tensor:
+def _compare_inputs(tensors: list[Tensor], sizes: list[int], group_names: str) -> Tensor:
     if not any(_is_capturing(each.device.type) for each in tensors):
         given = inputs.Inputs({"what the graph computes": [*tensors, *sizes]}, waits=False)
-        inputs.compare(given, Hosts.of(group_name))
+        every = [Hosts.of(name) for name in group_names.split()]
+        for hosts in every:
+            inputs.compare(given, hosts, every)
     return _nothing(tensors)
 
 
@@ -107,4 +119,4 @@ def _nothing(tensors: list[Tensor], *_: Any) -> Tensor:
     return torch.empty(0, dtype=torch.bool, device=tensors[0].device if tensors else "cpu")
 
 
-torch.fx.node.has_side_effect(torch.ops.fused_gather._compare_inputs.default)
+torch.fx.node.has_side_effect(ops._compare_inputs.default)

@@ -146,8 +146,27 @@ def _members_of(value: Any) -> list[tuple[str, Any]]:
     return [(f".{name}", found[name]) for name in sorted(found)]
 
 
-def compare(inputs: Inputs, hosts: Hosts, extra: bytes = b"") -> list[bytes]:
-    """Raises on all ranks, or returns each rank's `extra`, which travels along."""
+def compare(inputs: Inputs, hosts: Hosts, every: list[Hosts], extra: bytes = b"") -> list[bytes]:
+    """Raises on all ranks of `every` group, or returns each rank's `extra`, which travels along."""
+    try:
+        found, message = _compare(inputs, hosts, extra), ""
+    except _Differ as error:
+        found, message = [], str(error)
+    for other in every:
+        if other is not hosts and b"!" in other.exchange(b"!" if message else b".", True):
+            message = next(
+                filter(None, map(json.loads, other.exchange(json.dumps(message).encode())))
+            )
+    if message:
+        raise ValueError(message)
+    return found
+
+
+class _Differ(Exception):
+    pass
+
+
+def _compare(inputs: Inputs, hosts: Hosts, extra: bytes) -> list[bytes]:
     text = json.dumps(inputs.lines).encode()
     earlier = [
         each.digest_of_gpu_values(waits=hosts.num_calls - call >= _MOST_CALLS_AHEAD)
@@ -185,7 +204,7 @@ def first_difference(first: dict[str, str], other: dict[str, str], rank: int) ->
 
 
 def _refuse(others: list[int], difference: str) -> NoReturn:
-    raise ValueError(
+    raise _Differ(
         f"the inputs on ranks {others} of the mesh differ from those on its rank 0; "
         "pass the same whole batch to all ranks of the mesh, and give a DistributedSampler "
         f"the size and the rank of the data-parallel dim alone ({difference})"

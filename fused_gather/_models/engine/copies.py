@@ -1,4 +1,5 @@
-"""Refuses a write that one of two tensors would miss, where rows.py returns a copy for a view."""
+"""Where a rule returns a copy for a view of an ordinary DTensor, refuses a write that one of the
+two would miss. A `Split` passes such a write on: see aliases.py."""
 
 import functools
 import itertools
@@ -27,11 +28,11 @@ def note(source: Tensor, results: Any) -> None:
             twins.append(weakref.ref(_base_of(other)))
 
 
-def check_write(name: str, target: Tensor) -> None:
+def check_write(function: Any, target: Tensor) -> None:
     if torch.compiler.is_dynamo_compiling():
         return
     if any(each() is not None for each in getattr(_base_of(target), "_fused_gather_twins", ())):
-        _refuse(name, target)
+        _refuse(function.__name__, target)
 
 
 def _refuse(name: str, target: Tensor) -> NoReturn:

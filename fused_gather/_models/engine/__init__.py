@@ -1,0 +1,1 @@
+"""How a split model's tensors are carried: what is split, its shard, and the way between them."""

@@ -1,0 +1,179 @@
+"""`scaled_dot_product_attention`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fused_gather import _groups
+from fused_gather._collectives import attention
+from fused_gather._collectives.attention import checks, exchange, masks
+from fused_gather._collectives.attention.work import Work
+from fused_gather._collectives.gather import gather_ragged
+from fused_gather._models.engine import shards, split
+from fused_gather._models.engine.grid import Dims, Grid, replaced
+from fused_gather._models.engine.layouts import Layout
+from fused_gather._models.engine.shards import SHARED
+
+_HEADS, _POSITIONS = 1, 2
+
+
+def attend(
+    grid: Grid,
+    _: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    if not query.dim() == key.dim() == value.dim() == 4 or query.size(0) != key.size(0):
+        return NotImplemented
+    if key.shape[:3] != value.shape[:3] or not (enable_gqa or query.size(1) == key.size(1)):
+        return NotImplemented
+    have, options = shards.dims_of(query, grid), (dropout_p, is_causal, scale)
+    if _HEADS not in have and _POSITIONS not in have and query.size(_POSITIONS) == 1:
+        return NotImplemented  # too little work to pay for a collective
+    checks.check_shapes(query, key, value)
+    checks.check_options(attn_mask, *options, None)
+    checks.fix_heads(query, key, value)
+    if _POSITIONS in have:
+        return _by_positions(grid, have.index(_POSITIONS), [query, key, value], attn_mask, *options)
+    return _by_heads(grid, grid.axes[-1], [query, key, value], attn_mask, *options)
+
+
+def _by_positions(
+    grid: Grid,
+    axis: int,
+    operands: list[Tensor],
+    mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+) -> Tensor:
+    """Along the other axis the ranks divide the heads if they can, and else the queries."""
+    (_, heads, size, _), (_, key_heads, key_size, _) = operands[0].shape, operands[1].shape
+    wanted, of_mask, other = replaced(grid.unsplit, axis, _POSITIONS), grid.unsplit, 1 - axis
+    if len(grid.axes) > 1:
+        is_even = key_heads % grid.size(other) == 0
+        wanted = replaced(wanted, other, _HEADS if is_even else SHARED)
+        has_heads = is_even and mask is not None and mask.dim() >= 3 and mask.size(-3) > 1
+        of_mask = replaced(of_mask, other, mask.dim() - 3 if has_heads else SHARED)  # type: ignore[union-attr]
+    query, key, value = shards.take_all(operands, [wanted] * 3, grid)
+    mask = None if mask is None else shards.take(mask, of_mask, grid)
+    query, key, value, mask = checks.cast_operands(query, key, value, mask)
+    sizes, key_sizes = grid.lengths(axis, size), grid.lengths(axis, key_size)
+    own_heads, own_key_heads = checks.fix_heads(query, key, value)
+    work = Work(grid.groups[axis], own_heads, own_key_heads, sizes, key_sizes, is_causal, True)
+    work.seed = grid.rank(grid.axes)
+    mask = None if mask is None else masks.own_heads(mask, query, work)
+    query, key, value = exchange.collect(query, key, value, work, bool(size == key_size))
+    if SHARED in wanted:
+        result = _with_helpers(grid.groups[other], query, key, value, mask, work, dropout_p, scale)
+    else:
+        result = attention.attend_by_piece(query, key, value, mask, work, dropout_p, scale)
+    dims = tuple([None if each == SHARED else each for each in wanted])
+    return _join(exchange.hand_back(result, work), dims, [0, heads, size], grid)
+
+
+def _with_helpers(
+    name: str,
+    queries: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    work: Work,
+    dropout_p: float,
+    scale: float | None,
+) -> Tensor:
+    """The ranks of that group hold the same operands. Each takes an early and a late part of each
+    piece, since a causal mask makes late queries dearer."""
+    rank, num_ranks = _groups.place_in(name)
+    count, parts, row = 2 * num_ranks, [], 0
+    for start, length in work.pieces_of(work.part):
+        ends = [length * index // count for index in range(count + 1)]
+        for index in range(count):
+            owner, rows = min(index, count - 1 - index), ends[index + 1] - ends[index]
+            parts.append((owner, row + ends[index], start + ends[index], rows))
+        row = row + length
+    own = [each for each in parts if each[0] == rank]
+    queries = torch.cat([queries.narrow(2, row, rows) for _, row, _, rows in own], 2)
+    pieces = [(start, rows) for _, _, start, rows in own]
+    result = attention.attend_to(
+        pieces, work.is_causal, queries, key, value, mask, work, dropout_p, scale
+    )
+    order = [at for each in range(num_ranks) for at, x in enumerate(parts) if x[0] == each]
+    sizes = [sum([x[3] for x in parts if x[0] == each]) for each in range(num_ranks)]
+    arrived = gather_ragged(result.permute(2, 0, 1, 3), 0, sizes, name, grad="slice")
+    found = arrived.split([parts[at][3] for at in order])
+    return torch.cat([found[order.index(at)] for at in range(len(parts))]).permute(1, 2, 0, 3)
+
+
+def _by_heads(
+    grid: Grid,
+    axis: int,
+    operands: list[Tensor],
+    mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+) -> Tensor:
+    (_, heads, size, _), (_, key_heads, key_size, _) = operands[0].shape, operands[1].shape
+    # Only a split of the queries reads the ranks' own lengths.
+    is_even = heads % grid.size(axis) == 0
+    sizes = [size] + [0] * (grid.size(axis) - 1) if is_even else grid.lengths(axis, size)
+    work = Work(grid.groups[axis], heads, key_heads, sizes, [key_size], is_causal, True)
+    mask = None if mask is None else masks.own_heads(shards.whole(mask, grid), operands[0], work)
+    queries, keys, values, mask = checks.cast_operands(*_own(operands, work, axis, grid), mask)
+    result = attention.attend_by_piece(queries, keys, values, mask, work, dropout_p, scale)
+    if not is_even:
+        return _gather(result, work)
+    return _join(result, replaced(grid.unsplit, axis, _HEADS), [0, heads, size], grid)
+
+
+def _join(result: Tensor, dims: Dims, shape: list[int], grid: Grid) -> Tensor:
+    """In the memory order of torch's kernels, on which a model's next view may rely."""
+    lengths = [None if dim is None else shape[dim] for dim in dims]
+    if grid.uses_dtensor():
+        swapped = tuple([None if dim is None else _HEADS + _POSITIONS - dim for dim in dims])
+        return shards.join(result.transpose(1, 2), swapped, lengths, grid).transpose(1, 2)
+    _, heads, size, width = whole = shards.whole_shape(result, dims, lengths)
+    strides = size * heads * width, width, heads * width, 1
+    result = result.transpose(1, 2).contiguous().transpose(1, 2)
+    return split.wrap(result, Layout(dims, whole, strides), grid)
+
+
+def _own(operands: list[Tensor], work: Work, axis: int, grid: Grid) -> list[Tensor]:
+    """This rank's queries of its heads, and those heads' keys and values."""
+    num_split = 0 if work.num_parts > 1 else 1 if work.copies > 1 else 3
+    wanted = [replaced(grid.unsplit, axis, _HEADS if at < num_split else SHARED) for at in range(3)]
+    pieces = shards.take_all(operands, wanted, grid)
+    results = pieces[:num_split]
+    for each in pieces[num_split:]:
+        if results and work.copies > 1:
+            each = each.repeat_interleave(work.copies, _HEADS)
+        each = each.chunk(work.num_columns, _HEADS)[work.column]
+        if not results:
+            each = torch.cat([each.narrow(_POSITIONS, *x) for x in work.pieces_of(work.part)], 2)
+        results.append(each)
+    return results
+
+
+def _gather(result: Tensor, work: Work) -> Tensor:
+    """The whole, from each rank's queries of its heads."""
+    lengths = [
+        [length for _, length in work.pieces_of(rank // work.num_columns)]
+        for rank in range(work.num_ranks)
+    ]
+    sizes = [sum(each) for each in lengths]
+    arrived = gather_ragged(result.permute(2, 0, 1, 3), 0, sizes, work.group_name, grad="slice")
+    by_rank = [x.split(each) for x, each in zip(arrived.split(sizes), lengths, strict=True)]
+    rows = []
+    for piece in range(work.num_pieces):
+        first = work.part_of(piece) * work.num_columns
+        columns = by_rank[first : first + work.num_columns]
+        rows.append(torch.cat([x[piece // work.num_parts].transpose(0, 1) for x in columns], 2))
+    return torch.cat(rows, 1).transpose(1, 2)

@@ -1,0 +1,182 @@
+"""Layers. What each sends follows from how its weight and its input are split."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fused_gather._collectives.all_reduce import all_reduce
+from fused_gather._collectives.gather import gather_ragged, take_shard
+from fused_gather._collectives.reduce_scatter import reduce_scatter_unpad
+from fused_gather._models.engine import columns, shards
+from fused_gather._models.engine.grid import Dims, Grid, replaced
+from fused_gather._models.engine.shards import SHARED
+
+
+def linear(grid: Grid, _: Any, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    shape, last = weight.shape, input.dim() - 1
+    if len(shape) != 2 or last < 0 or input.size(last) != shape[1]:
+        return NotImplemented
+    if bias is not None and bias.shape != shape[:1]:
+        return NotImplemented
+    have = shards.dims_of(input, grid), shards.dims_of(weight, grid)
+    plan = _plan if torch.compiler.is_compiling() else _known_plan
+    of_input, of_weight, of_bias, dims, gathers = plan(*have, last)
+    if gathers:
+        shards.log_gather("linear")
+    piece, is_by_rows = columns.piece_of(input, of_input, grid), of_weight[-1] == 1
+    if bias is None or is_by_rows:
+        weights = shards.take_all((weight,), (of_weight,), grid, True)
+    else:
+        weights = shards.take_all((weight, bias), (of_weight, of_bias), grid, True)
+    result = F.linear(piece, *weights)
+    if is_by_rows:
+        return _sum_up(grid, grid.axes[-1], result, dims, input.shape, bias)
+    lengths = [d if d is None else shape[0] if d == last else input.size(d) for d in dims]
+    return shards.join(result, dims, lengths, grid)
+
+
+def _plan(of_input: Dims, of_weight: Dims, last: int) -> tuple[Any, ...]:
+    """The dims of the input, the weight, the bias and the result, and whether it must gather."""
+    plan: list[Any] = []
+    gathers = False
+    for axis, (dim, own) in enumerate(zip(of_input, of_weight, strict=True)):
+        if own is not None and axis == len(of_input) - 1:
+            plan.append((SHARED, 0, 0, last) if own == 0 else (last, 1, None, None))
+        elif dim is not None and dim != last:
+            plan.append((dim, SHARED, SHARED, dim))
+        else:
+            plan.append((None, None, None, None))
+            gathers = gathers or dim is not None or own is not None
+    return *zip(*plan, strict=True), gathers
+
+
+_known_plan = functools.cache(_plan)
+
+
+def multiply_together(grid: Grid, input: Tensor, layers: Sequence[Any]) -> list[Tensor]:
+    """The results of these column-split layers, which one collective gathers."""
+    axis, have = grid.axes[-1], shards.dims_of(input, grid)
+    dims = replaced(tuple([None if d == input.dim() - 1 else d for d in have]), axis, None)
+    piece = columns.piece_of(input, replaced(dims, axis, SHARED), grid)
+    wanted = replaced(tuple([None if d is None else SHARED for d in dims]), axis, 0)
+    products = []
+    for each in layers:
+        weights = [each.weight] if each.bias is None else [each.weight, each.bias]
+        weights = shards.take_all(weights, [wanted] * len(weights), grid, in_place=True)
+        products.append(F.linear(piece, *weights))
+    widths = [grid.lengths(axis, each.weight.size(0)) for each in layers]
+    by_rank = list(zip(*widths, strict=True))
+    sizes, name = [sum(each) for each in by_rank], grid.groups[axis]
+    gathered = gather_ragged(torch.cat([each.detach() for each in products], -1), -1, sizes, name)
+    pieces = gathered.split([width for each in by_rank for width in each], -1)
+    results = [_Joined.apply(x, name, *pieces[at :: len(layers)]) for at, x in enumerate(products)]
+    return [shards.join(each, dims, shards.lengths_of(input, dims), grid) for each in results]
+
+
+class _Joined(torch.autograd.Function):
+    """Each product has a node of its own, so one that is never used gives no gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, own: Tensor, name: str, *pieces: Tensor) -> Tensor:
+        ctx.name, ctx.count = name, len(pieces)
+        return torch.cat(pieces, -1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        return take_shard(grad, -1, ctx.name), None, *[None] * ctx.count
+
+
+def _sum_up(
+    grid: Grid, axis: int, term: Tensor, dims: Dims, leading: Any, bias: Tensor | None = None
+) -> Tensor:
+    """Each rank keeps a piece of the sequence, if there is one to split."""
+    last = term.dim() - 1
+    if last != 2 or leading[1] == 1:
+        total = all_reduce(term, grid.groups[axis])
+    else:
+        total, dims = reduce_scatter_unpad(term, 1, grid.groups[axis]), replaced(dims, axis, 1)
+    if bias is not None:
+        wanted = tuple([d if d is None else SHARED for d in dims])
+        total = total + shards.take(bias, wanted, grid).to(total.dtype)
+    return shards.join(total, dims, [d if d is None else leading[d] for d in dims], grid)
+
+
+def embedding(
+    grid: Grid,
+    _: Any,
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Any:
+    axis = grid.axes[-1]
+    dim = shards.dims_of(weight, grid)[axis]
+    if dim is None or weight.dim() != 2 or max_norm is not None or scale_grad_by_freq or sparse:
+        return NotImplemented
+    ids, size = shards.whole(input, grid), weight.size(0)
+    (table,) = shards.take_all([weight], [replaced(grid.unsplit, axis, dim)], grid, in_place=True)
+    if dim == 1:
+        dims = replaced(grid.unsplit, axis, ids.dim())
+        lengths = [weight.size(1)] * len(dims)
+        return shards.join(F.embedding(ids, table, padding_idx), dims, lengths, grid)
+    rows, start = grid.extent(axis, size)
+    is_here = padding_idx is not None and start <= padding_idx % size < start + rows
+    skipped = padding_idx % size - start if is_here else -1  # type: ignore[operator]
+    term = _OwnRows.apply(ids, table, start, size, skipped)
+    return _sum_up(grid, axis, term, grid.unsplit, ids.shape)
+
+
+class _OwnRows(torch.autograd.Function):
+    """Looks ids up in the part of a table from row `start` on. Those of other parts give zeros."""
+
+    @staticmethod
+    def forward(ctx: Any, ids: Tensor, part: Tensor, start: int, size: int, skipped: int) -> Tensor:
+        ctx.save_for_backward(ids)
+        ctx.place = start, part.size(0), skipped
+        own = (ids - start).clamp(0, part.size(0) - 1)
+        # An id outside the whole table stays outside this part, and fails as it would unsharded.
+        found = F.embedding(torch.where((ids >= 0) & (ids < size), own, part.size(0)), part)
+        return found.masked_fill((own != ids - start).unsqueeze(-1), 0)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (ids,), (start, rows, skipped) = ctx.saved_tensors, ctx.place
+        grad = grad.masked_fill(((ids < start) | (ids >= start + rows)).unsqueeze(-1), 0)
+        # Spread over all rows: clamped, most tokens would add their zeros to the same two.
+        own = (ids - start) % rows
+        total = torch.ops.aten.embedding_dense_backward(grad, own, rows, skipped, False)
+        return None, total, None, None, None
+
+
+def matmul(grid: Grid, _: Any, input: Tensor, other: Tensor) -> Any:
+    """On split heads or rows, as in an attention that is written out."""
+    if other.dim() == 2 and input.dim() >= 2 and shards.is_split(other):
+        return linear(grid, None, input, grid.scope.dispatch(Tensor.t, (other,), {}))
+    if not 2 <= other.dim() <= input.dim():
+        return NotImplemented
+    plan: list[Any] = []
+    for dim in shards.dims_of(input, grid):
+        same = -1 if dim is None else dim - input.dim()  # counted from the end
+        if same < -2 and -same <= other.dim() and other.size(same) == input.size(dim):
+            plan.append((dim, same + other.dim()))
+        elif same == -2 or (same < -2 and (-same > other.dim() or other.size(same) == 1)):
+            plan.append((dim, SHARED))
+        else:
+            plan.append((None, None))
+    dims, of_other = zip(*plan, strict=True)
+    if dims == grid.unsplit:
+        return NotImplemented
+    pairs = zip(shards.dims_of(other, grid), of_other, strict=True)
+    if dims != shards.dims_of(input, grid) or any(
+        [x is not None and y == SHARED for x, y in pairs]
+    ):
+        shards.log_gather("matmul")
+    result = shards.take(input, dims, grid) @ shards.take(other, of_other, grid)
+    return shards.join(result, dims, shards.lengths_of(input, dims), grid)

@@ -1,0 +1,72 @@
+"""Losses of split logits, which are never gathered."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fused_gather._collectives.gather import gather_unpad
+from fused_gather._models.engine import shards
+from fused_gather._models.engine.grid import Grid
+from fused_gather._torch import names
+
+
+def cross_entropy(
+    grid: Grid,
+    _: Any,
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Any:
+    if input.dim() != 2 or not shards.is_split(input) or target.shape != input.shape[:1]:
+        return NotImplemented
+    has_options = weight is not None or size_average is not None or reduce is not None
+    if has_options or reduction not in ("none", "sum", "mean"):
+        return NotImplemented
+    dims = shards.dims_of(input, grid)
+    dims = (None, 1) if dims == (1, 1) else dims
+    rows = tuple([0 if dim == 0 else None for dim in dims])
+    target, logits = shards.whole(target, grid), shards.take(input, dims, grid)
+    counts = target != ignore_index
+    check_labels(target, input.size(1), ignore_index)
+    own = shards.take(target, rows, grid)
+    if 1 in dims:
+        losses = _over_classes(grid, dims.index(1), logits, input.size(1), own, label_smoothing)
+    else:
+        options = None, None, ignore_index, None, "none", label_smoothing
+        losses = F.cross_entropy(logits, own, *options)
+    losses = shards.move(losses, rows, grid.unsplit, target.shape, grid)
+    # A product would turn an ignored infinity into NaN, as in the gradient of a mean of nothing.
+    losses = losses.masked_fill(~counts, 0)
+    total = losses if reduction == "none" else losses.sum()
+    total = total / counts.sum() if reduction == "mean" else total
+    return total if torch.is_autocast_enabled(logits.device.type) else total.to(logits.dtype)
+
+
+def check_labels(labels: Tensor, num_classes: int, ignore_index: int) -> None:
+    """On all ranks, where torch's own check would fail only on the one that holds the label."""
+    is_valid = (labels == ignore_index) | ((labels >= 0) & (labels < num_classes))
+    names.assert_async(is_valid.all(), "a label lies outside the vocabulary")
+
+
+def _over_classes(
+    grid: Grid, axis: int, logits: Tensor, size: int, target: Tensor, smoothing: float
+) -> Tensor:
+    """Each rank sends two numbers for each token."""
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    rows, start = grid.extent(axis, size)
+    own = (target - start).clamp(0, rows - 1)
+    picked = logits.gather(1, own[:, None])[:, 0].masked_fill(own != target - start, 0)
+    if smoothing > 0:
+        picked = picked * (1 - smoothing) + logits.sum(1) * (smoothing / size)
+    # Where all of a rank's classes are masked out, the gradient would be NaN.
+    logits = logits.clamp_min(torch.finfo(logits.dtype).min)
+    terms = torch.stack([logits.logsumexp(1), picked])[None]
+    terms = gather_unpad(terms, 0, grid.size(axis), grid.groups[axis], grad="slice")
+    return terms[:, 0].logsumexp(0) - terms[:, 1].sum(0)
