@@ -46,6 +46,7 @@ bench: $(VENV)/ready
 	$(BIN)/python -m bench.attention
 	$(BIN)/python -m bench.agreement
 	$(BIN)/python -m tests.stand_in $(BIN)/python -m bench.lengths
+	$(BIN)/python -m tests.stand_in $(BIN)/python -m bench.eager
 	$(BIN)/python -m tests.stand_in $(BIN)/python -m bench.memory
 
 # Installs nothing, so needs no network: PYTHON must have torch, pytest, cmake and ninja.
