@@ -39,10 +39,7 @@ def is_write(name: str) -> bool:
 
 
 class Scope(TorchFunctionMode):
-    """Makes each plain tensor that meets a DTensor of this mesh a replicated one.
-
-    A subclass may take calls by overriding `call`, which sees all that have such a DTensor.
-    """
+    """Makes each plain tensor that meets a DTensor of this mesh a replicated one."""
 
     def __init__(self, mesh: DeviceMesh) -> None:
         super().__init__()
