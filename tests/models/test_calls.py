@@ -289,13 +289,15 @@ def test_new_lengths_keep_no_memory(world, call):
     kept = []
     tracemalloc.start()
     with logged_gathers() as log:
-        for lengths in (range(4, 140), range(140, 240)):
+        # Python allocates no integer up to 256, and the first lengths fill the small caches.
+        for lengths in (range(300, 450), range(450, 525), range(525, 600)):
             for length in lengths:
                 model(torch.ones(1, length, 4)).sum().backward()
             gc.collect()
             kept.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
-    assert kept[1] - kept[0] < 100 * 200 and not log, (kept, log)
+    # A leak shows in both runs of lengths, and a table that grows once in only one.
+    assert min(kept[1] - kept[0], kept[2] - kept[1]) < 75 * 200 and not log, (kept, log)
 
 
 @each_call

@@ -38,7 +38,7 @@ PINNED_SCHEMAS = [
     # Only Dynamo's graphs hold this.
     "_attend(Tensor query, Tensor key, Tensor value, Tensor? mask, SymInt? start, "
     "float dropout_p, float? scale) -> Tensor",
-    "_compare_inputs(Tensor[] tensors, SymInt[] sizes, str group_name) -> Tensor",
+    "_compare_inputs(Tensor[] tensors, SymInt[] sizes, str group_names) -> Tensor",
     # Newer than the last format.
     "_own_mask(Tensor like, float p, SymInt rank) -> Tensor",
     # Only a joint graph holds this, which export does not save.
