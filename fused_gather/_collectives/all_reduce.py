@@ -32,6 +32,12 @@ def broadcast_gradients(tensors: list[Tensor], group_name: str, in_place: bool) 
     return _combine_gradients(tensors, group_name, False, in_place)
 
 
+def whole_of_terms(shared: Tensor, is_first: bool) -> Tensor:
+    """For a use that all ranks make alike, of a tensor whose gradients they add up. The first
+    rank's gradient counts as its term."""
+    return _Whole.apply(shared, is_first)
+
+
 def _combine_gradients(tensors: list[Tensor], *options: Any) -> list[Tensor]:
     learned = [each for each in tensors if each.requires_grad and torch.is_grad_enabled()]
     if not learned:
@@ -88,3 +94,25 @@ class _CombineGradients(torch.autograd.Function):
         total = _combine(torch.cat([each.flatten() for each in grads]), group_name, is_sum, True)
         pairs = zip(total.split([each.numel() for each in grads]), grads, strict=True)
         return None, None, None, *[piece.view(x.shape).to(x.dtype) for piece, x in pairs]
+
+
+class _Whole(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, shared: Tensor, is_first: bool) -> Tensor:
+        ctx.is_first = is_first
+        return shared.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _Term.apply(grad, ctx.is_first), None
+
+
+class _Term(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, whole: Tensor, is_first: bool) -> Tensor:
+        ctx.is_first = is_first
+        return whole.detach() if is_first else torch.zeros_like(whole)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _Whole.apply(grad, ctx.is_first), None

@@ -142,7 +142,10 @@ class Scope(TorchFunctionMode):
             return
         self._packers = (*self._packers[:1], hooks[0])
         names.pop_saved_tensors_hooks()
-        names.push_saved_tensors_hooks(hooks[0], functools.partial(self.run, hooks[1]))
+        names.push_saved_tensors_hooks(hooks[0], self.for_later(hooks[1]))
+
+    def for_later(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return functools.partial(self.run, function)
 
     def _claim(self, results: list[Any], first: int) -> None:
         """Marks the nodes that lead to these results, from the one of that number on."""

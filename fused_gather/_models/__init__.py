@@ -184,7 +184,7 @@ def _install(
     kernels.give_plain_tensors(model)
     modules.hide_from_dynamo()
     model_meshes.add(grid.mesh)
-    shared, common = scope.ModelScope(grid), agreement.Agreement(model, grid.meshes, grid.mesh)
+    shared, common = scope.ModelScope(grid), agreement.Agreement(model, grid)
     earlier = {module: scopes_of(module)[0] for module in model.modules() if scopes_of(module)}
     for module in filter(_has_forward, dict.fromkeys([*entries, *earlier])):
         own: list[Any] = [*(earlier[module].roles if module in earlier else ()), roles.get(module)]

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from fused_gather import _patches, _switch
 from fused_gather._dtensor.scope import name_of_forward
 from fused_gather._models.agreement import Agreement
-from fused_gather._models.engine import columns, inputs, outputs, shards
+from fused_gather._models.engine import columns, inputs, outputs, shards, sums
 from fused_gather._models.engine.grid import Grid, replaced
 from fused_gather._models.engine.split import Split
 from fused_gather._models.rules import layers
@@ -87,7 +87,7 @@ def _logits_of(result: Any) -> Any:
 
 
 def split_sequence(
-    keywords: tuple[str, ...], grid: Grid, _: Any, forward: Any, /, *args: Any, **kwargs: Any
+    keywords: tuple[str, ...], grid: Grid, block: Any, forward: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     """A block under `context_parallel`."""
 
@@ -101,6 +101,7 @@ def split_sequence(
             piece = piece.clone()  # so that the whole can be freed
         return shards.join(piece, dims, shards.lengths_of(state, dims), grid)
 
+    forward = functools.partial(sums.run_block, block, forward)
     return inputs.run_on_copies(split, keywords, forward, args, kwargs)
 
 
@@ -192,6 +193,7 @@ def base_layer(module: Any) -> Any:
 def hide_from_dynamo() -> None:
     """Between two graphs it would compile each of these as a function of its own."""
     inputs.hide_from_dynamo()
+    sums.hide_from_dynamo()
     compiler.never_compile(Split.__torch_function__, Agreement.before_call, outputs.made_whole)
     compiler.never_compile(_Products.__torch_function__, _Products.__init__, _is_ready)
     compiler.never_compile(ModelScope.__torch_function__, ModelScope.is_entered)

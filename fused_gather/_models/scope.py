@@ -11,7 +11,7 @@ from fused_gather._dtensor import functions as own_functions
 from fused_gather._dtensor import second_derivatives, specs
 from fused_gather._dtensor.scope import Scope, map_tensors
 from fused_gather._models import rules
-from fused_gather._models.engine import functions, gradients, layouts, shards, split
+from fused_gather._models.engine import functions, gradients, layouts, shards, split, sums
 from fused_gather._models.engine.grid import Grid
 from fused_gather._models.engine.split import Split
 from fused_gather._models.rules import autograd, pointwise, wholes
@@ -138,7 +138,10 @@ class ModelScope(Scope):
             function, args = Tensor.to, (args[0], args[1].device, args[1].dtype, *args[2:])
         if isinstance(args[0], DTensor):
             return shards.by_dtensor(self.grid, function, args, kwargs)
-        return function(*args, **kwargs)
+        is_traced = torch.compiler.is_compiling()
+        if is_traced or self.grid.weights is not None or not isinstance(args[0], Tensor):
+            return function(*args, **kwargs)
+        return sums.derive(args[0], lambda x: function(x, *args[1:], **kwargs), self.grid)
 
     def _call_on_wholes(
         self, function: Any, tensors: list[Tensor], is_write: bool, args: Any, kwargs: Any
@@ -163,6 +166,9 @@ class ModelScope(Scope):
             if type(each) is ModelScope and each.grid.groups == self.grid.groups:
                 return True
         return False
+
+    def for_later(self, function: Any) -> Any:
+        return sums.in_this_block(super().for_later(function))
 
     def note_foreign_node(self) -> None:
         self.grid.scope._has_foreign_nodes = True

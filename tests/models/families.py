@@ -144,7 +144,8 @@ def collectives_of(run):
             if DTensor in types:
                 return NotImplemented
             if op.namespace != "aten":
-                found = [kind for kind in kinds if kind in op.__name__]
+                name = op.__name__.replace("allreduce", "all_reduce")
+                found = [kind for kind in kinds if kind in name]
                 counts.update(kind.replace("gather", "all_gather") for kind in found)
             return op(*args, **kwargs or {})
 

@@ -15,8 +15,10 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from fused_gather import _groups
 from fused_gather._dtensor import model_meshes
+from fused_gather._models import sharded
 from fused_gather._models.agreement import generators, inputs, replicas
 from fused_gather._models.agreement.hosts import Hosts
+from fused_gather._models.engine.grid import Grid
 from fused_gather._ops import ops
 from fused_gather._torch import compiler, names, traced_arguments
 
@@ -24,14 +26,13 @@ _STATE = struct.Struct("I?")
 
 
 class Agreement:
-    def __init__(self, model: nn.Module, meshes: tuple[DeviceMesh, ...], mesh: DeviceMesh) -> None:
-        """`meshes` has that of each call, and `mesh` joins them."""
-        self.model, self.meshes, self.mesh = model, meshes, mesh
+    def __init__(self, model: nn.Module, grid: Grid) -> None:
+        self.model, self.grid, self.meshes, self.mesh = model, grid, grid.meshes, grid.mesh
         # Which parameters the model had at its last call.
         self._parameters: list[Any] | None = None
 
     def __deepcopy__(self, memo: Any) -> "Agreement":
-        return Agreement(copy.deepcopy(self.model, memo), self.meshes, self.mesh)
+        return Agreement(copy.deepcopy(self.model, memo), self.grid)
 
     def note_meshes(self) -> None:
         for mesh in (*self.meshes, self.mesh):
@@ -62,6 +63,8 @@ class Agreement:
                     generators.take_first(states, hosts)
                 if has_changed := any(each for _, each in found):
                     replicas.share(self.model, mesh)
+            if has_changed and self.grid.sequence is not None:
+                sharded.leave_sums_to_fsdp(self.model, self.grid.sequence)
             self._parameters = parameters
 
 

@@ -4,12 +4,11 @@ Their terms of its gradient are added up before they are sent. Any other use giv
 gradient on every rank, of which the first rank's counts as its term.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial
 
+from fused_gather._collectives.all_reduce import whole_of_terms
 from fused_gather._models.engine import aliases, gradients, shards, split
 from fused_gather._models.engine.grid import Dims, Grid, placements_of, replaced
 from fused_gather._models.engine.shards import SHARED
@@ -26,7 +25,7 @@ def gathered(input: Tensor, grid: Grid) -> Tensor:
     wanted = replaced(have, axis, SHARED)
     if have != dims:
         shared = shards.take(input, wanted, grid)
-        whole = _Whole.apply(shared, grid.rank([axis]) == 0)
+        whole = whole_of_terms(shared, grid.rank([axis]) == 0)
         result = shards.copy_of(input, dims, grid, whole)  # type: ignore[arg-type]
     elif shards.local(input).requires_grad:
         shared = shards.take(input, wanted, grid)
@@ -62,25 +61,3 @@ def piece_of(input: Tensor, wanted: Dims, grid: Grid) -> Tensor:
                 grad_placements=[Partial() if d == SHARED else p for d, p in pairs]
             )
     return shards.take(input, wanted, grid)
-
-
-class _Whole(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, shared: Tensor, is_first: bool) -> Tensor:
-        ctx.is_first = is_first
-        return shared.detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _Term.apply(grad, ctx.is_first), None
-
-
-class _Term(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, whole: Tensor, is_first: bool) -> Tensor:
-        ctx.is_first = is_first
-        return whole.detach() if is_first else torch.zeros_like(whole)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _Whole.apply(grad, ctx.is_first), None

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from fused_gather._collectives.all_reduce import broadcast_gradients, sum_gradients
+from fused_gather._collectives.all_reduce import broadcast_gradients, sum_gradients, whole_of_terms
 from fused_gather._collectives.all_to_all import all_to_all_unpad
 from fused_gather._collectives.gather import gather_unpad, take_shard
 from fused_gather._dtensor import fallback, second_derivatives, specs
 from fused_gather._dtensor.scope import map_tensors
-from fused_gather._models.engine import aliases, gradients, layouts, split
+from fused_gather._models.engine import aliases, gradients, layouts, split, sums
 from fused_gather._models.engine.grid import Dims, Grid, fixed, placements_of, replaced
 from fused_gather._models.engine.layouts import Layout
 from fused_gather._models.engine.split import Split
@@ -111,16 +111,21 @@ def take_all(
     summed: list[tuple[int, int]] = []
     is_recorded = torch.is_grad_enabled()
     for tensor, dims in zip(tensors, wanted, strict=True):
-        have, piece = dims_of(tensor, grid), local(tensor)
+        have, piece = dims_of(tensor, grid), None
+        if is_recorded and grid.sequence is not None and have[0] is None:
+            piece = _of_replica(tensor, dims[0], grid)
+        # The axes along which its gradient is yet to be seen to.
+        axes = grid.axes if piece is None else grid.axes[1:]
+        piece = local(tensor) if piece is None else piece
         if is_recorded and None in dims and gradients.is_weight(tensor):
-            for axis in grid.axes:
+            for axis in axes:
                 if dims[axis] is None and have[axis] is None:
                     (piece,) = broadcast_gradients([piece], grid.groups[axis], in_place)
         if have != dims:
             is_moved = False
             for axis in grid.axes:
                 if have[axis] is None and dims[axis] == SHARED:
-                    summed.append((axis, len(pieces)))
+                    summed += [(axis, len(pieces))] if axis in axes else []
                 elif have[axis] != dims[axis]:
                     is_moved = True
             piece = move(piece, have, dims, tensor.shape, grid) if is_moved else piece
@@ -131,6 +136,18 @@ def take_all(
             for index, piece in zip(chosen, found, strict=True):
                 pieces[index] = piece
     return pieces
+
+
+def _of_replica(weight: Tensor, use: Any, grid: Grid) -> Tensor | None:
+    """A weight that `context_parallel`'s ranks all hold, if sums.py sees to its gradient."""
+    if not gradients.is_weight(weight) or use not in (None, SHARED):
+        return None
+    if use == SHARED:
+        return sums.term_of(weight, local, grid)
+    if sums.is_averaged(weight):
+        return local(weight)
+    term = sums.in_block(weight, local, grid)
+    return None if term is None else whole_of_terms(term, grid.rank([0]) == 0)
 
 
 def whole(tensor: Tensor, grid: Grid) -> Tensor:
