@@ -1,7 +1,6 @@
 """The two calls that split a model. Its code then runs in one scope, whose rules take each call."""
 
 import functools
-from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from torch import nn
@@ -13,15 +12,16 @@ from fused_gather import _groups, _switch
 from fused_gather._dtensor import model_meshes
 from fused_gather._dtensor.scope import enter_in_forward, replace_scopes, scopes_of
 from fused_gather._models import (
+    adapters,
     agreement,
     experts,
     kernels,
     modules,
     plans,
     scope,
-    transformers,
     weights,
 )
+from fused_gather._models.adapters import transformers
 from fused_gather._models.engine.grid import Grid, are_two_dims
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -50,7 +50,7 @@ def context_parallel(model: Model, mesh: DeviceMesh) -> Model:
         _refuse_split_weights(model)
     if grid.weights is None and transformers.is_split(model):
         raise ValueError(f"transformers has split this {type(model).__name__}; load it unsplit")
-    if not (blocks := set(_blocks_of(model))):
+    if not (blocks := set(modules.blocks_of(model))):
         raise ValueError(
             f"{type(model).__name__} has no blocks whose input could be split; keep them in a "
             "ModuleList, a ModuleDict or a Sequential"
@@ -162,31 +162,18 @@ def _enable() -> None:
         _switch.enable()
 
 
-def _blocks_of(module: nn.Module) -> Iterator[nn.Module]:
-    """The members of the outermost containers that are themselves made of layers."""
-    is_container = isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential)
-    for child in module.children():
-        has_layers = any("." in name for name, _ in child.named_parameters())
-        if is_container and has_layers and _has_forward(child):
-            yield child
-        else:
-            yield from _blocks_of(child)
-
-
-def _has_forward(module: nn.Module) -> bool:
-    return type(module).forward is not nn.Module.forward
-
-
 def _install(
     model: nn.Module, grid: Grid, entries: list[nn.Module], roles: dict[nn.Module, modules.Role]
 ) -> None:
     transformers.use_torchs_layers(model)
+    transformers.gather_to_save(model)
     kernels.give_plain_tensors(model)
+    adapters.watch_imports()
     modules.hide_from_dynamo()
     model_meshes.add(grid.mesh)
     shared, common = scope.ModelScope(grid), agreement.Agreement(model, grid)
     earlier = {module: scopes_of(module)[0] for module in model.modules() if scopes_of(module)}
-    for module in filter(_has_forward, dict.fromkeys([*entries, *earlier])):
+    for module in filter(modules.has_forward, dict.fromkeys([*entries, *earlier])):
         own: list[Any] = [*(earlier[module].roles if module in earlier else ()), roles.get(module)]
         # The sequence is split before anything else is done to it.
         own = sorted(dict.fromkeys(filter(None, own)), key=modules.splits_sequence)

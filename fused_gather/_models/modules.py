@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -183,6 +183,21 @@ def gather_for_router(grid: Grid, _: Any, forward: Any, /, *args: Any, **kwargs:
         return shards.join(piece, dims, shards.lengths_of(state, dims), grid)
 
     return inputs.run_on_copies(gather, (), forward, args, kwargs)
+
+
+def blocks_of(module: nn.Module) -> Iterator[nn.Module]:
+    """The members of the outermost containers that are themselves made of layers."""
+    is_container = isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential)
+    for child in module.children():
+        has_layers = any("." in name for name, _ in child.named_parameters())
+        if is_container and has_layers and has_forward(child):
+            yield child
+        else:
+            yield from blocks_of(child)
+
+
+def has_forward(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward
 
 
 def base_layer(module: Any) -> Any:

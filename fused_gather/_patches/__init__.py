@@ -51,10 +51,11 @@ def switch_to(features: set[str]) -> None:
 
 
 def add_for_library(change: Change) -> None:
-    """It is applied now, and again whenever `enable()` is."""
+    """It is applied whenever `enable()` is."""
     if change.target not in _of_libraries:
         change.check()
-        change.apply()
+        if any(patch.feature == "enable" for patch in _applied):
+            change.apply()
         _of_libraries[change.target] = change
 
 

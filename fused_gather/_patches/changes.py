@@ -55,7 +55,8 @@ class Wrap(Change):
     def check(self) -> None:
         super().check()
         function = inspect.unwrap(getattr(self.owner, self.name))
-        found = ", ".join(inspect.signature(function).parameters)
+        is_hidden = inspect.isbuiltin(function)
+        found = "args, kwargs" if is_hidden else ", ".join(inspect.signature(function).parameters)
         prefix = self.parameters.removesuffix(", ...")
         is_alike = found == prefix or (prefix != self.parameters and found.startswith(f"{prefix},"))
         # Another library's wrapper can hide the signature.

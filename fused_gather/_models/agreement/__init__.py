@@ -15,10 +15,10 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from fused_gather import _groups
 from fused_gather._dtensor import model_meshes
-from fused_gather._models import sharded
 from fused_gather._models.agreement import generators, inputs, replicas
 from fused_gather._models.agreement.hosts import Hosts
 from fused_gather._models.engine.grid import Grid
+from fused_gather._models.training import sharded
 from fused_gather._ops import ops
 from fused_gather._torch import compiler, names, traced_arguments
 

@@ -43,7 +43,6 @@ def check_names_for_split_weights(model: nn.Module) -> None:
     """Those that `tell_of_split_weights` sets. A version without one would ignore it."""
     for each in _models_in(model)[:1]:
         versions.require(each, "gather_sharded_state_dict_for_save", "save split weights")
-        versions.require(each, "_is_distributed_loading_by_transformers", "tell Trainer of a split")
         if hasattr(each, "generate"):
             versions.require(each, "_get_static_cache_init_shape", "size a static cache")
 
@@ -127,7 +126,7 @@ def _own_positions(tensor: Tensor, grid: Grid) -> Tensor:
 
 
 def tell_of_split_weights(model: nn.Module, mesh: DeviceMesh) -> None:
-    """`save_pretrained` then gathers them, and `Trainer` gives all ranks the same batch."""
+    """All ranks then wait for `save_pretrained`. A trainer hears of it from adapters/trainer.py."""
     models = _models_in(model)
     if not models:
         return
@@ -135,15 +134,13 @@ def tell_of_split_weights(model: nn.Module, mesh: DeviceMesh) -> None:
 
     outer, shared = models[0], models[0].config
     config = copy.copy(shared)  # another model may have been made from it too
-    # With more ranks than these, Trainer raises. It would not average their gradients.
     config.distributed_config = DistributedConfig(tp_size=mesh.size())
     for module in model.modules():
         if vars(module).get("config") is shared:
             module.config = config
     _tell_peft(model)
-    outer._tp_size, outer._device_mesh = mesh.size(), mesh
-    outer._is_distributed_loading_by_transformers = True
-    outer.gather_sharded_state_dict_for_save = _gather_for_the_writer
+    outer._tp_size, outer._device_mesh = None, mesh
+    outer._is_distributed_loading_by_transformers = False
     # A static cache is whole here, so it must take its shape from its first keys.
     outer._get_static_cache_init_shape = type(None)
     for each in models:
@@ -190,13 +187,13 @@ def _resize_token_embeddings(model: Any, *args: Any, **kwargs: Any) -> Any:
         _tell_peft(model)
 
 
+def gather_to_save(model: nn.Module) -> None:
+    """Transformers' own gather would keep the whole model in the host memory of every rank."""
+    for each in _models_in(model)[:1]:
+        each.gather_sharded_state_dict_for_save = _gather_for_the_writer
+
+
 def _gather_for_the_writer(
     _: nn.Module, state: dict[str, Any], __: Any, *, save_on_this_rank: bool = True
 ) -> dict[str, Any]:
-    """Transformers' own would keep the whole model in the host memory of every rank."""
-    gathered = {}
-    for name, value in state.items():
-        value = value.full_tensor() if isinstance(value, DTensor) else value
-        if save_on_this_rank:
-            gathered[name] = value.cpu().contiguous() if isinstance(value, Tensor) else value
-    return gathered
+    return weights.gather_state(state, save_on_this_rank)

@@ -1,0 +1,45 @@
+"""All that we know of other libraries. Each stays optional, and none is imported here."""
+
+import functools
+from typing import Any
+
+import wrapt
+
+from fused_gather import _patches
+from fused_gather._models import versions
+from fused_gather._models.adapters import accelerate, trainer, trl
+from fused_gather._patches.changes import Change, Rebind, Wrap
+from fused_gather._torch import Unsupported
+
+_ACCELERATOR, _TRAINER = "accelerate.accelerator:Accelerator", "transformers.trainer:Trainer"
+_OPERATIONS = "accelerate.utils.operations"
+
+# Each only passes its call on, unless that concerns a split model. See docs/patches.md.
+# fmt: off
+PATCHES: list[Change] = [
+    Wrap(f"{_ACCELERATOR}.prepare", "self, args, ...", accelerate.prepare),
+    Wrap(f"{_ACCELERATOR}.prepare_model", "self, model, ...", accelerate.prepare_model),
+    Wrap(f"{_OPERATIONS}:_gpu_gather", "tensor", accelerate.gather),
+    Wrap(f"{_OPERATIONS}:_gpu_gather_object", "object", accelerate.gather_objects),
+    Wrap(f"{_TRAINER}.create_accelerator_and_postprocess", "self", trainer.after_accelerator),
+    Wrap(f"{_TRAINER}.train", "self, ...", trainer.train),
+    Wrap(f"{_TRAINER}._get_dataloader", "self, ...", trainer.make_loader),
+    Rebind("trl.trainer.utils:hash_module", "module", trl.hash_weights),
+    Wrap("trl.kernels.chunked_logprob:ChunkedLogProbFunction.apply", "args, kwargs", trl.score),
+]
+# fmt: on
+
+
+@functools.cache
+def watch_imports() -> None:
+    """Importing a trainer takes seconds, which only its users should pay."""
+    for change in PATCHES:
+        hook = functools.partial(_add, change)
+        wrapt.register_post_import_hook(hook, change.target.partition(":")[0])
+
+
+def _add(change: Change, _: Any) -> None:
+    try:
+        _patches.add_for_library(change)
+    except Unsupported:
+        versions.unpatched.append(change.target)

@@ -1,0 +1,267 @@
+"""An `Accelerator` that is given a split model takes each replica for one of its processes.
+
+So it deals out batches, gathers and reduces as if each mesh were one rank. Which rank is the main
+one, and which device it has, stay as they were.
+"""
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from fused_gather._collectives.gather import gather_ragged
+from fused_gather._models import agreement, holders, versions, weights
+from fused_gather._models.training import averaging, checkpoints
+from fused_gather._models.training.replicas import Replicas, grid_of
+
+# Whose ranks the library's free functions gather from at the moment, if not the world's.
+active: contextvars.ContextVar[Replicas | None] = contextvars.ContextVar("active", default=None)
+
+
+@contextlib.contextmanager
+def among(replicas: Replicas) -> Iterator[None]:
+    token = active.set(replicas)
+    try:
+        yield
+    finally:
+        active.reset(token)
+
+
+def gather(original: Callable[..., Any], tensor: Any) -> Any:
+    if (replicas := active.get()) is None:
+        return original(tensor)
+    from accelerate.utils import recursively_apply
+
+    def join(own: Tensor) -> Tensor:
+        own = torch.atleast_1d(holders.whole(own.detach()))
+        return own.clone() if replicas.count == 1 else gather_ragged(own, 0, None, replicas.peers)
+
+    return recursively_apply(join, tensor, error_on_other_type=True)
+
+
+def gather_objects(original: Callable[..., Any], object: Any) -> Any:
+    if (replicas := active.get()) is None:
+        return original(object)
+    found: list[Any] = [None] * replicas.count
+    dist.all_gather_object(found, object, replicas.peers)
+    return [each for own in found for each in own]
+
+
+def prepare(original: Callable[..., Any], accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+    for each in args:  # before any loader among them
+        adopt(accelerator, each)
+    return original(accelerator, *args, **kwargs)
+
+
+def prepare_model(
+    original: Callable[..., Any],
+    accelerator: Any,
+    model: nn.Module,
+    device_placement: bool | None = None,
+    evaluation_mode: bool = False,
+) -> Any:
+    if not adopt(accelerator, model):
+        return original(accelerator, model, device_placement, evaluation_mode)
+    checkpoints.reshard(model)
+    weights.take_whole_states(model)
+    # In evaluation mode it leaves out DDP, which takes no DTensor.
+    prepared = original(accelerator, model, device_placement, True)
+    if not evaluation_mode:
+        averager = accelerator.averagers[model] = averaging.Averager(model, accelerator.replicas)
+        averaging.start_alike(averager)
+    return prepared
+
+
+def adopt(accelerator: Any, model: Any) -> bool:
+    """Returns whether the model is split."""
+    if (grid := grid_of(model)) is None:
+        return False
+    if isinstance(accelerator, _OfReplicas):
+        accelerator.replicas.check(model, grid)
+        return True
+    _check(accelerator, model, grid.mesh.device_type)
+    accelerator.replicas, accelerator.averagers = Replicas(grid), {}
+    accelerator.__class__ = with_methods(_OfReplicas, type(accelerator))
+    return True
+
+
+@functools.cache
+def with_methods(methods: type, kind: type) -> type:
+    """A subclass that keeps the name, as FSDP2's do for modules."""
+    return type(kind.__name__, (methods, kind), {"__module__": kind.__module__})
+
+
+def _check(accelerator: Any, model: nn.Module, device_type: str) -> None:
+    versions.require_patches("accelerate")
+    name, kind = type(model).__name__, accelerator.distributed_type.value
+    if accelerator.parallelism_config is not None or not (kind == "NO" or kind.startswith("MULTI")):
+        raise ValueError(
+            f"this {name} is split already, and Accelerate is set up for "
+            f"{accelerator.parallelism_config or kind}; leave that out, and to shard the replicas "
+            "call fully_shard on the split model"
+        )
+    if accelerator.num_processes != dist.get_world_size() or accelerator.device.type != device_type:
+        raise ValueError(
+            f"this {name} is split over {device_type} ranks in a world of {dist.get_world_size()}, "
+            f"but Accelerate runs {accelerator.num_processes} on {accelerator.device.type}; launch "
+            "with torchrun, and on CPU ranks pass use_cpu=True, or cpu=True to Accelerator"
+        )
+    if accelerator._dataloaders:
+        raise ValueError(
+            f"a DataLoader was prepared before this split {name}, and deals each of its ranks "
+            "another batch; prepare the model first, or both in one call"
+        )
+    if accelerator.dispatch_batches:
+        raise ValueError(
+            f"dispatch_batches=True deals each rank of this {name} another batch; leave it out"
+        )
+
+
+class _OfReplicas:
+    """The methods that such an `Accelerator` gets."""
+
+    replicas: Replicas
+    averagers: dict[nn.Module, averaging.Averager]
+    dataloader_config: Any
+    _optimizers: list[Any]
+    _models: list[Any]
+
+    @property
+    def _stock(self) -> Any:
+        return super()
+
+    @property
+    def num_processes(self) -> int:
+        return self.replicas.count
+
+    @property
+    def process_index(self) -> int:
+        return self.replicas.index
+
+    def prepare_data_loader(self, *args: Any, **kwargs: Any) -> Any:
+        self.dataloader_config.dispatch_batches = False  # the default for an iterable dataset
+        for mesh in self.replicas.grid.meshes:  # the loader may draw its seed now
+            agreement.share_generators(mesh)
+        return self._stock.prepare_data_loader(*args, **kwargs)
+
+    def prepare_scheduler(self, scheduler: Any) -> Any:
+        prepared = self._stock.prepare_scheduler(scheduler)
+        if prepared is not scheduler:  # it steps once for each process
+            prepared.step = self._as_processes()(prepared.step)
+        return prepared
+
+    @contextlib.contextmanager
+    def _as_processes(self) -> Iterator[None]:
+        from accelerate.state import AcceleratorState, PartialState
+
+        states = AcceleratorState(), PartialState()
+        before = [(each.num_processes, each.process_index) for each in states]
+        for each in states:
+            each.num_processes, each.process_index = self.num_processes, self.process_index
+        try:
+            yield
+        finally:
+            for each, own in zip(states, before, strict=True):
+                each.num_processes, each.process_index = own
+
+    @contextlib.contextmanager
+    def split_between_processes(self, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        with contextlib.ExitStack() as stack:
+            with self._as_processes():
+                own = stack.enter_context(self._stock.split_between_processes(*args, **kwargs))
+            yield own
+
+    def gather(self, tensor: Any) -> Any:
+        with among(self.replicas):
+            return self._stock.gather(tensor)
+
+    def gather_for_metrics(self, *args: Any, **kwargs: Any) -> Any:
+        with among(self.replicas):
+            return self._stock.gather_for_metrics(*args, **kwargs)
+
+    def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
+        from accelerate.utils import recursively_apply
+
+        def add_up(own: Tensor) -> Tensor:
+            total = holders.whole(own).clone()
+            op = dist.ReduceOp.MAX if reduction == "max" else dist.ReduceOp.SUM
+            dist.all_reduce(total, op, self.replicas.peers)
+            return total.div_(self.num_processes) if reduction == "mean" else total
+
+        return recursively_apply(add_up, tensor, error_on_other_type=True)
+
+    def _averagers_of(self, *models: nn.Module) -> list[averaging.Averager]:
+        inner = [self._stock.unwrap_model(each, keep_torch_compile=False) for each in models]
+        return [each for model, each in self.averagers.items() if model in (*models, *inner)]
+
+    def no_sync(self, model: nn.Module) -> Any:
+        found = self._averagers_of(model)
+        return found[0].paused() if found else self._stock.no_sync(model)
+
+    @contextlib.contextmanager
+    def accumulate(self, *models: nn.Module) -> Iterator[None]:
+        with self._stock.accumulate(*models), self.leaving_terms(*models):
+            yield
+
+    @contextlib.contextmanager
+    def leaving_terms(self, *models: nn.Module) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for each in self._averagers_of(*models):
+                stack.enter_context(each.leaving_terms())
+            yield
+
+    def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
+        """Only `save_state` passes `unwrap=False`, and it saves the shards."""
+        state = self._stock.get_state_dict(model, unwrap)
+        if not unwrap or grid_of(model) is None:
+            return state
+        return weights.gather_state(state, self._stock.is_local_main_process)
+
+    def save_state(self, *args: Any, **kwargs: Any) -> Any:
+        def save(models: list[Any], states: list[Any], folder: str) -> None:
+            # The user's own hooks have taken out what they saved.
+            for at, model in reversed(list(enumerate(models[: len(states)]))):
+                if grid_of(model) is not None:
+                    checkpoints.save_model(Path(folder, f"split_model_{at}"), model)
+                    del states[at]
+            for name, *pair in optimizers:
+                checkpoints.save_optimizer(Path(folder, name), *pair)
+
+        with self._own_optimizers() as optimizers, self._stock.register_save_state_pre_hook(save):
+            folder = self._stock.save_state(*args, **kwargs)
+        dist.barrier()
+        return folder
+
+    def load_state(self, *args: Any, **kwargs: Any) -> Any:
+        def load(models: list[Any], folder: str) -> None:
+            for at, model in reversed(list(enumerate(models))):
+                if grid_of(model) is not None:
+                    checkpoints.load_model(Path(folder, f"split_model_{at}"), models.pop(at))
+            for name, *pair in optimizers:
+                checkpoints.load_optimizer(Path(folder, name), *pair)
+
+        with self._own_optimizers() as optimizers, self._stock.register_load_state_pre_hook(load):
+            return self._stock.load_state(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _own_optimizers(self) -> Iterator[list[Any]]:
+        """Hides those of split models from Accelerate, which would save one rank's part."""
+        every, own = self._optimizers, []
+        for at, optimizer in enumerate(every):
+            held = {id(each) for group in optimizer.param_groups for each in group["params"]}
+            for model in filter(grid_of, self._models):
+                checkpoints.reshard(model)
+                if not held.isdisjoint(map(id, model.parameters())):
+                    own.append((f"split_optimizer_{at}", model, optimizer))
+                    break
+        self._optimizers = [each for each in every if all(each is not x[2] for x in own)]
+        try:
+            yield own
+        finally:
+            self._optimizers = every

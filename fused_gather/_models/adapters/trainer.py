@@ -1,0 +1,220 @@
+"""Transformers' `Trainer`, and so TRL's, with an `Accelerator` that has a split model.
+
+That accelerator does most of the work. What is left is where `Trainer` counts the ranks itself,
+and its checkpoints.
+"""
+
+import contextlib
+import copy
+import functools
+import types
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from fused_gather._models import versions, weights
+from fused_gather._models.adapters import accelerate, trl
+from fused_gather._models.training import averaging, checkpoints
+from fused_gather._models.training.replicas import Replicas
+
+
+def after_accelerator(original: Callable[..., Any], trainer: Any) -> None:
+    original(trainer)
+    _adopt(trainer)
+
+
+def train(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    """The model may have been split after the trainer was made."""
+    if _adopt(trainer):
+        checkpoints.reshard(trainer.model)
+        weights.take_whole_states(trainer.model)
+    try:
+        return original(trainer, *args, **kwargs)
+    finally:  # a later backward pass may be one replica's own
+        averaging.release(trainer.model)
+
+
+def make_loader(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Its workers' seeds and some of its samplers go by the rank."""
+    if not _adopt(trainer):
+        return original(trainer, *args, **kwargs)
+    with trainer.as_replicas():
+        loader = original(trainer, *args, **kwargs)
+    dealer = getattr(loader, "batch_sampler", None)
+    if not kwargs.get("is_training") and _fills_batches(dealer) and not trl.generates(trainer):
+        dealer.__class__ = accelerate.with_methods(_WholeBatches, type(dealer))
+    return loader
+
+
+def _fills_batches(dealer: Any) -> bool:
+    return getattr(dealer, "even_batches", False) and not (dealer.split_batches or dealer.drop_last)
+
+
+class _WholeBatches(torch.utils.data.BatchSampler):
+    """Evaluates the batches that one process would. Accelerate's own dealer fills the last one up
+    with other rows, which changes its loss. A replica with none left repeats the first."""
+
+    def __iter__(self: Any) -> Iterator[list[int]]:
+        batches = list(self.batch_sampler)
+        batches += batches[:1] * (-len(batches) % self.num_processes)
+        return iter(batches[self.process_index :: self.num_processes])
+
+
+def _adopt(trainer: Any) -> bool:
+    accelerate.adopt(trainer.accelerator, trainer.model)
+    if not hasattr(trainer.accelerator, "replicas"):
+        return False
+    if not isinstance(trainer, _OfReplicas):
+        for name in filter(lambda x: x[1] != "_", vars(_OfReplicas).keys() - _OUR_OWN):
+            versions.require(trainer, name, "train a split model")
+        for package in ("transformers", "trl")[: 1 + trl.is_trainer(trainer)]:
+            versions.require_patches(package)
+        _check(trainer.args)
+        methods = _OfTrl if trl.is_trainer(trainer) else _OfReplicas
+        trainer.__class__ = accelerate.with_methods(methods, type(trainer))
+    return True
+
+
+def _check(args: Any) -> None:
+    refused = {
+        "save_on_each_node": "each rank writes its own part, so save to a shared folder",
+        "auto_find_batch_size": "one rank may run out of memory alone, so set the batch size",
+        "use_liger_kernel": "its kernels would take a shard for the whole",
+        "use_vllm": "TRL would send it one rank's part of the weights",
+        "use_transformers_continuous_batching": "its attention cannot be split",
+    }
+    for name, reason in refused.items():
+        if getattr(args, name, False):
+            raise ValueError(f"{name}=True cannot serve a split model: {reason}; leave it out")
+
+
+class _OfReplicas:
+    """The methods that such a `Trainer` gets."""
+
+    args: Any
+    model: Any
+    optimizer: Any
+    lr_scheduler: Any
+    accelerator: Any
+    current_flos: float
+
+    @property
+    def _stock(self) -> Any:
+        return super()
+
+    @property
+    def replicas(self) -> Replicas:
+        return self.accelerator.replicas
+
+    @contextlib.contextmanager
+    def as_replicas(self, **changes: int) -> Iterator[None]:
+        """Meanwhile `args.world_size` and `args.process_index` count replicas."""
+        before, self.args = self.args, copy.copy(self.args)
+        own = {"num_processes": self.replicas.count, "process_index": self.replicas.index}
+        state = vars(before.distributed_state) | own | changes
+        self.args.distributed_state = types.SimpleNamespace(**state)
+        try:
+            yield
+        finally:
+            self.args = before
+
+    def get_tp_size(self) -> int:
+        """The accelerator counts each mesh once already."""
+        return 1
+
+    def get_total_train_batch_size(self, _: Any) -> int:
+        with self.as_replicas():
+            return self._stock.get_total_train_batch_size(self.args)
+
+    def store_flos(self) -> None:
+        self.current_flos /= self.replicas.size  # it adds up the world's
+        self._stock.store_flos()
+
+    def training_step(self, model: Any, *args: Any, **kwargs: Any) -> Any:
+        with accelerate.among(self.replicas), self.accelerator.leaving_terms(model):
+            return self._stock.training_step(model, *args, **kwargs)
+
+    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
+        """As in one process, a batch's loss is a mean over its own tokens."""
+        before = self.args.average_tokens_across_devices
+        self.args.average_tokens_across_devices = False
+        try:
+            with accelerate.among(self.replicas):
+                return self._stock.prediction_step(*args, **kwargs)
+        finally:
+            self.args.average_tokens_across_devices = before
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        if state_dict is None and not hasattr(self.model, "peft_config"):  # peft gathers its own
+            state_dict = weights.gather_state(self.model.state_dict(), self.args.should_save)
+        before = self.is_distributed_loading_by_transformers
+        self.is_distributed_loading_by_transformers: bool = True  # all ranks then take part
+        try:
+            self._stock._save(output_dir, state_dict)
+        finally:
+            self.is_distributed_loading_by_transformers = before
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        model = self.model
+        # It would rename some families' weights, which `Trainer` then skips when it resumes.
+        if is_renamed := hasattr(type(model), "gather_sharded_state_dict_for_save"):
+            save = functools.partial(model.save_pretrained, save_original_format=False)
+            model.save_pretrained = save
+        try:
+            self._stock._save_checkpoint(*args, **kwargs)
+        finally:
+            if is_renamed:
+                del model.save_pretrained
+        dist.barrier()  # any rank may read it next
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        samples = self.get_total_train_batch_size(self.args)
+        more = {"samples_per_step": samples, "num_replicas": self.replicas.count}
+        checkpoints.save_optimizer(
+            Path(output_dir, "optimizer"), self.model, self.optimizer, **more
+        )
+        if self.args.should_save:
+            torch.save(self.lr_scheduler.state_dict(), Path(output_dir, "scheduler.pt"))
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
+        folder, saved = Path(checkpoint), {}
+        if checkpoints.is_saved(folder / "optimizer"):
+            saved = checkpoints.load_optimizer(folder / "optimizer", self.model, self.optimizer)
+        elif (folder / "optimizer.pt").exists():
+            checkpoints.load_unsplit_optimizer(folder / "optimizer.pt", self.optimizer)
+        if (folder / "scheduler.pt").exists():
+            saved["schedule"] = torch.load(folder / "scheduler.pt", weights_only=True)
+        if "schedule" in saved:  # format 4 has it beside the optimizer
+            self.lr_scheduler.load_state_dict(saved["schedule"])
+        samples = self.get_total_train_batch_size(self.args)
+        if saved.get("samples_per_step", samples) != samples and not self.args.ignore_data_skip:
+            raise ValueError(
+                f"{folder} took {saved['samples_per_step']} samples in a step, and this run takes "
+                f"{samples}, so it would resume at another place in the data; adjust the batch "
+                "size or gradient_accumulation_steps, or pass ignore_data_skip=True"
+            )
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        if self.replicas.is_first_of_mesh:
+            with self.as_replicas():
+                self._stock._save_rng_state(output_dir)
+
+    def _load_rng_state(self, checkpoint: str) -> None:
+        """Further replicas take the earlier ones' states in turn. One alone has no index."""
+        count = len(list(Path(checkpoint).glob("rng_state_*.pth"))) or 1
+        with self.as_replicas(num_processes=count, process_index=self.replicas.index % count):
+            self._stock._load_rng_state(checkpoint)
+
+    def _load_best_model(self) -> None:
+        checkpoints.reshard(self.model)
+        self._stock._load_best_model()
+
+
+_OUR_OWN = {"_stock", "replicas", "as_replicas"}
+
+
+class _OfTrl(trl.Methods, _OfReplicas):
+    pass

@@ -1,0 +1,1 @@
+"""What any trainer needs for a split model: its replicas, their average, and checkpoints."""
