@@ -53,8 +53,6 @@ def main(device: str) -> None:
     parser.add_argument("--compare", action="store_true", help="train the unsharded model too")
     parser.add_argument("--save", help="a folder, from which plain transformers loads it again")
     args = parser.parse_args()
-    if args.save and args.replicas > 1:
-        parser.error("--save needs one replica; use torch's distributed checkpoint with FSDP2")
     tokenizer: Any = AutoTokenizer.from_pretrained(args.model)
     # A split model runs no kernels from the Hub, so neither should the one beside it.
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32, use_kernels=False)
@@ -92,6 +90,7 @@ def main(device: str) -> None:
     ranks.say(f"split: {answer(model)!r}")
     if args.save:
         model.save_pretrained(args.save)
+        dist.barrier()  # only the first rank writes
         ranks.say(f"saved: {answer(AutoModelForCausalLM.from_pretrained(args.save).to(device))!r}")
 
 

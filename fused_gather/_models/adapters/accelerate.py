@@ -33,6 +33,22 @@ def among(replicas: Replicas) -> Iterator[None]:
         active.reset(token)
 
 
+@contextlib.contextmanager
+def posing_as(**values: int) -> Iterator[None]:
+    """For code that reads the library's global state, and not its accelerator's."""
+    from accelerate.state import AcceleratorState, PartialState
+
+    states = [vars(AcceleratorState()), vars(PartialState())]
+    before = [{name: each[name] for name in values} for each in states]
+    for each in states:
+        each.update(values)
+    try:
+        yield
+    finally:
+        for each, own in zip(states, before, strict=True):
+            each.update(own)
+
+
 def gather(original: Callable[..., Any], tensor: Any) -> Any:
     if (replicas := active.get()) is None:
         return original(tensor)
@@ -153,27 +169,13 @@ class _OfReplicas:
     def prepare_scheduler(self, scheduler: Any) -> Any:
         prepared = self._stock.prepare_scheduler(scheduler)
         if prepared is not scheduler:  # it steps once for each process
-            prepared.step = self._as_processes()(prepared.step)
+            prepared.step = posing_as(num_processes=self.num_processes)(prepared.step)
         return prepared
-
-    @contextlib.contextmanager
-    def _as_processes(self) -> Iterator[None]:
-        from accelerate.state import AcceleratorState, PartialState
-
-        states = AcceleratorState(), PartialState()
-        before = [(each.num_processes, each.process_index) for each in states]
-        for each in states:
-            each.num_processes, each.process_index = self.num_processes, self.process_index
-        try:
-            yield
-        finally:
-            for each, own in zip(states, before, strict=True):
-                each.num_processes, each.process_index = own
 
     @contextlib.contextmanager
     def split_between_processes(self, *args: Any, **kwargs: Any) -> Iterator[Any]:
         with contextlib.ExitStack() as stack:
-            with self._as_processes():
+            with posing_as(num_processes=self.num_processes, process_index=self.process_index):
                 own = stack.enter_context(self._stock.split_between_processes(*args, **kwargs))
             yield own
 

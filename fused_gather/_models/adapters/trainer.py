@@ -187,8 +187,8 @@ class _OfReplicas:
             checkpoints.load_unsplit_optimizer(folder / "optimizer.pt", self.optimizer)
         if (folder / "scheduler.pt").exists():
             saved["schedule"] = torch.load(folder / "scheduler.pt", weights_only=True)
-        if "schedule" in saved:  # format 4 has it beside the optimizer
-            self.lr_scheduler.load_state_dict(saved["schedule"])
+        if "schedule" in saved:  # format 4 has it beside the optimizer, without its empty parts
+            self.lr_scheduler.load_state_dict(self.lr_scheduler.state_dict() | saved["schedule"])
         samples = self.get_total_train_batch_size(self.args)
         if saved.get("samples_per_step", samples) != samples and not self.args.ignore_data_skip:
             raise ValueError(

@@ -94,15 +94,8 @@ class Methods:
 
     def _precompute_ref_logps(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
         """The main process stores them beside the dataset, but each rank has its own in memory."""
-        from accelerate.state import AcceleratorState
-
-        state = AcceleratorState()
-        before = state.process_index
-        state.process_index = before if dataset.cache_files else 0
-        try:
+        with accelerate.posing_as(**{} if dataset.cache_files else {"process_index": 0}):
             return self._trls._precompute_ref_logps(dataset, *args, **kwargs)
-        finally:
-            state.process_index = before
 
     def compute_ref_log_probs(self, *args: Any, **kwargs: Any) -> Any:
         with accelerate.among(self.replicas):

@@ -64,7 +64,7 @@ def load_optimizer(folder: Path, model: nn.Module, optimizer: Any) -> dict[str, 
     groups = _named_groups(model, optimizer)
     saved = _read(folder, {name: x for group in groups for name, x in group.items()})
     found = saved.pop("state")
-    settings = {name: own for own in found["param_groups"].values() for name in own["params"]}
+    settings = {name: own for own in found["param_groups"] for name in own["params"]}
     names = [name for group in groups for name in group]
     if odd := set(names) ^ set(settings):
         raise ValueError(
@@ -84,7 +84,7 @@ _LISTS = "params", "param_names"
 
 
 def _read(folder: Path, parameters: dict[str, Tensor]) -> dict[str, Any]:
-    """A tensor of a parameter's shape is split as that is. Lists of dicts come back as dicts."""
+    """A tensor of a parameter's shape is split as that is."""
     metadata = dcp.FileSystemReader(folder).read_metadata()
     flat: dict[str, Any] = dict.fromkeys(metadata.state_dict_metadata)
     for key, entry in metadata.state_dict_metadata.items():
@@ -103,7 +103,16 @@ def _read(folder: Path, parameters: dict[str, Tensor]) -> dict[str, Any]:
         for each in parents:
             place = place.setdefault(each, {})
         place[last] = value
-    return nested
+    return _with_lists(nested)
+
+
+def _with_lists(value: Any) -> Any:
+    """In a path, only the index of a list is a number."""
+    if type(value) is not dict or not value:
+        return value
+    if all(isinstance(key, int) for key in value):
+        return [_with_lists(value[key]) for key in sorted(value)]
+    return {key: _with_lists(each) for key, each in value.items()}
 
 
 def load_unsplit_optimizer(file: Path, optimizer: Any) -> None:
