@@ -13,6 +13,7 @@ from torch.distributed.tensor import Replicate
 from tests.models.families import tiny
 from tests.support.programs import ROOT, output_of
 from tests.support.world import on_ranks
+from tests.trainers.runs import launched
 
 # Hides names from fused_gather alone: torch itself would have moved with them.
 PROGRAM = """
@@ -68,7 +69,7 @@ def test_private_names_stay_in_one_folder():
 
 def private_attributes():
     """Those that our code reads from an object, and does not define itself."""
-    read, own = set(), {"_asdict", "_fields", "_replace"}  # a named tuple's are public
+    read, own = set(), {"_asdict", "_fields", "_make", "_replace"}  # a named tuple's are public
     for path in ROOT.glob("fused_gather/**/*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.FunctionDef):
@@ -90,8 +91,11 @@ def private_attributes():
 @pytest.mark.core
 @on_ranks(1, paths=("staged",))
 def test_each_private_attribute_is_listed_and_exists(world):
+    import accelerate
     import diffusers
 
+    with launched(world, is_alone=True):
+        accelerator = accelerate.Accelerator(cpu=True)
     llama = tiny("llama")
     dtensor = world.distribute(torch.ones(2, requires_grad=True), Replicate())
     dispatcher = dtensor._op_dispatcher
@@ -102,14 +106,15 @@ def test_each_private_attribute_is_listed_and_exists(world):
         (dispatcher, "_dispatch_fast_path_python_tail _dispatch_get_local_results_slow_path"),
         (dispatcher.sharding_propagator, "_propagate_tensor_meta_non_cached"),
         (DeviceMesh("cpu", [0]), "_flatten_mapping _get_root_mesh"),
-        ((dtensor * 2).grad_fn, "_sequence_nr"),
+        ((dtensor * 2).grad_fn, "_sequence_nr _set_sequence_nr"),
         (dtensor.to_local().grad_fn, "_forward_cls"),
         (torch.library.Library, "_destroy"),
         (torch.nn.Module(), "_forward_pre_hooks _load_state_dict_pre_hooks _modules"),
         (torch.ones(2), "_backward_hooks _post_accumulate_grad_hooks"),
         (sys, "_getframe"),
-        (llama, "_tp_plan _tp_size _device_mesh _is_distributed_loading_by_transformers"),
+        (llama, "_tp_plan _device_mesh _is_distributed_loading_by_transformers"),
         (llama, "_get_static_cache_init_shape"),
+        (accelerator, "_dataloaders"),
         (llama.config, "_attn_implementation"),
         (diffusers.FluxTransformer2DModel, "_cp_plan"),
         (torch.ones(2).untyped_storage(), "_cdata"),

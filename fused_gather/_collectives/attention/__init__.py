@@ -102,7 +102,8 @@ def attend_to(
 ) -> Tensor:
     """`pieces` has the first position and the length of each run of the queries."""
     results, lengths = [], [length for _, length in pieces]
-    for (start, length), query in zip(pieces, queries.split(lengths, 2), strict=True):
+    runs = queries.split(lengths, 2) if len(pieces) > 1 else [queries]  # its derivative copies
+    for (start, length), query in zip(pieces, runs, strict=True):
         own, seen = None if mask is None else masks.cut(mask, 2, start, length), [key, value]
         if skips_later_keys and sum(work.sizes) <= key.size(2):
             seen = [each.narrow(2, 0, start + length) for each in seen]

@@ -17,7 +17,8 @@ def cast_operands(*operands: Any) -> list[Any]:
     for each in given:
         _arguments.check_tensor(each)
     query, key, value, *mask = _arguments.autocast(given)
-    if not query.is_floating_point() or any([_kind(x) != _kind(query) for x in (key, value)]):
+    are_alike = [x.dtype == query.dtype and x.device == query.device for x in (key, value)]
+    if not (query.is_floating_point() and all(are_alike)):
         raise ValueError(
             f"query, key and value are {_kind(query)}, {_kind(key)} and {_kind(value)}; convert "
             "them to one floating-point dtype and one device"

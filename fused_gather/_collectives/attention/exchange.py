@@ -63,7 +63,7 @@ def _collect_as_one(tensors: list[Tensor], work: Work) -> list[Tensor]:
     """Where all three go the same way, one copy packs them, and the kernel reads what arrives."""
     n, heads = work.num_ranks, [work.heads[0], work.key_heads[0], work.key_heads[0]]
     by_rank = [
-        _positions_first(tensor).unflatten(2, (n, count)).movedim(2, 0)
+        tensor.unflatten(1, (n, count)).permute(1, 3, 0, 2, 4)
         for tensor, count in zip(tensors, heads, strict=True)
     ]
     sent, rows = torch.cat(by_rank, 3).flatten(0, 1), work.sizes[work.rank]

@@ -68,10 +68,14 @@ class Work:
 
     def own_rows(self) -> list[int]:
         """How many of each rank's queries this one computes."""
+        if self.num_parts == 1:
+            return list(self.sizes)
         return [self.shares(rank).get(self.part, 0) for rank in range(self.num_ranks)]
 
     def pieces_of(self, part: int) -> list[tuple[int, int]]:
         """The first position and the length of each piece that this part computes."""
+        if self.num_parts == 1:
+            return [(0, sum(self.sizes))]
         lengths = [0] * self.num_pieces
         for rank in range(self.num_ranks):
             for span in self.spans(rank):

@@ -103,13 +103,18 @@ def adopt(accelerator: Any, model: Any) -> bool:
         return True
     _check(accelerator, model, grid.mesh.device_type)
     accelerator.replicas, accelerator.averagers = Replicas(grid), {}
-    accelerator.__class__ = with_methods(_OfReplicas, type(accelerator))
+    add_methods(accelerator, _OfReplicas)
     return True
 
 
+def add_methods(instance: Any, methods: Any) -> None:
+    """Through a subclass that keeps the name, as FSDP2 does for a module."""
+    kind: Any = type(instance)
+    instance.__class__ = _subclass(methods, kind)
+
+
 @functools.cache
-def with_methods(methods: type, kind: type) -> type:
-    """A subclass that keeps the name, as FSDP2's do for modules."""
+def _subclass(methods: type, kind: type) -> type:
     return type(kind.__name__, (methods, kind), {"__module__": kind.__module__})
 
 

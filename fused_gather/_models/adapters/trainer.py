@@ -45,7 +45,7 @@ def make_loader(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs
         loader = original(trainer, *args, **kwargs)
     dealer = getattr(loader, "batch_sampler", None)
     if not kwargs.get("is_training") and _fills_batches(dealer) and not trl.generates(trainer):
-        dealer.__class__ = accelerate.with_methods(_WholeBatches, type(dealer))
+        accelerate.add_methods(dealer, _WholeBatches)
     return loader
 
 
@@ -73,8 +73,7 @@ def _adopt(trainer: Any) -> bool:
         for package in ("transformers", "trl")[: 1 + trl.is_trainer(trainer)]:
             versions.require_patches(package)
         _check(trainer.args)
-        methods = _OfTrl if trl.is_trainer(trainer) else _OfReplicas
-        trainer.__class__ = accelerate.with_methods(methods, type(trainer))
+        accelerate.add_methods(trainer, _OfTrl if trl.is_trainer(trainer) else _OfReplicas)
     return True
 
 

@@ -24,6 +24,7 @@ class Grid:
         self.meshes = tuple(each for each in (sequence, weights) if each is not None)
         self.groups = tuple(map(_groups.name_of, self.meshes))
         self.sizes = tuple(each.size() for each in self.meshes)
+        self._places = tuple(map(_groups.place_in, self.groups))
         self.mesh = self.meshes[0] if len(self.meshes) == 1 else _joined(*self.meshes)
         self.unsplit: Dims = (None,) * len(self.meshes)
         # The model joins several sequences, or flattens one for its experts: see rules/rows.py.
@@ -45,7 +46,8 @@ class Grid:
 
     def extent(self, axis: int, length: int) -> tuple[int, int]:
         """The length and the first row of this rank's piece."""
-        rank, num_ranks = _groups.place_in(self.groups[axis])
+        is_traced = torch.compiler.is_compiling()
+        rank, num_ranks = _groups.place_in(self.groups[axis]) if is_traced else self._places[axis]
         return shard_extent(length, num_ranks, rank)
 
     def lengths(self, axis: int, length: int) -> list[int]:

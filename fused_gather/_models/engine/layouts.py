@@ -19,7 +19,7 @@ from fused_gather._torch import names
 
 # The whole's, or None if it is contiguous. They are the same on all ranks, unlike a shard's.
 Strides = tuple[int, ...] | None
-_INT = {int}
+_PLAIN = {int, type(None), type(Ellipsis)}
 
 
 def remembered(function: Callable[..., Any]) -> Any:
@@ -105,8 +105,8 @@ def frozen(value: Any) -> Any:
     if kind is int or value is None or value is Ellipsis:
         return value
     if kind is slice:
-        return _Slice(frozen(value.start), frozen(value.stop), frozen(value.step))
-    if kind is tuple and _INT.issuperset(map(type, value)):
+        return _Slice._make(frozen((value.start, value.stop, value.step)))
+    if kind is tuple and _PLAIN.issuperset(map(type, value)):
         return value
     if isinstance(value, (tuple, list)):
         return tuple([frozen(each) for each in value])

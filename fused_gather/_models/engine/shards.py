@@ -100,7 +100,18 @@ def take(tensor: Tensor, wanted: Dims, grid: Grid) -> Tensor:
     """This rank's plain piece, if the axes split those dims."""
     if type(tensor) is Split and tensor.dims == wanted and tensor.grid is grid:
         return split.shard_of(tensor)
+    if type(tensor) is Tensor and not tensor.requires_grad and not torch.compiler.is_compiling():
+        return _cut(tensor, wanted, grid)
     return take_all((tensor,), (wanted,), grid)[0]
+
+
+def _cut(whole: Tensor, wanted: Dims, grid: Grid) -> Tensor:
+    """For a constant, such as a table of positions."""
+    for axis, dim in enumerate(wanted):
+        if type(dim) is int:
+            rows, start = grid.extent(axis, whole.size(dim))
+            whole = whole.narrow(dim, start, rows)
+    return whole
 
 
 def take_all(
@@ -113,11 +124,11 @@ def take_all(
     for tensor, dims in zip(tensors, wanted, strict=True):
         have, piece = dims_of(tensor, grid), None
         if is_recorded and grid.sequence is not None and have[0] is None:
-            piece = _of_replica(tensor, dims[0], grid)
+            piece = _of_replica(tensor, dims[0], grid, in_place)
         # The axes along which its gradient is yet to be seen to.
         axes = grid.axes if piece is None else grid.axes[1:]
         piece = local(tensor) if piece is None else piece
-        if is_recorded and None in dims and gradients.is_weight(tensor):
+        if is_recorded and axes and None in dims and gradients.is_weight(tensor):
             for axis in axes:
                 if dims[axis] is None and have[axis] is None:
                     (piece,) = broadcast_gradients([piece], grid.groups[axis], in_place)
@@ -138,12 +149,12 @@ def take_all(
     return pieces
 
 
-def _of_replica(weight: Tensor, use: Any, grid: Grid) -> Tensor | None:
+def _of_replica(weight: Tensor, use: Any, grid: Grid, in_place: bool) -> Tensor | None:
     """A weight that `context_parallel`'s ranks all hold, if sums.py sees to its gradient."""
-    if not gradients.is_weight(weight) or use not in (None, SHARED):
+    if use not in (None, SHARED) or not gradients.is_weight(weight):
         return None
     if use == SHARED:
-        return sums.term_of(weight, local, grid)
+        return sums.term_of(weight, local, grid, in_place)
     if sums.is_averaged(weight):
         return local(weight)
     term = sums.in_block(weight, local, grid)
@@ -176,8 +187,7 @@ def move(piece: Tensor, have: Dims, wanted: Dims, shape: Sequence[int], grid: Gr
             if piece.requires_grad or torch.compiler.is_compiling():
                 piece = take_shard(piece, goal, grid.groups[axis])
             else:
-                rows, start = grid.extent(axis, piece.size(goal))
-                piece = piece.narrow(goal, start, rows)
+                piece = _cut(piece, replaced(grid.unsplit, axis, goal), grid)
     return piece
 
 

@@ -188,8 +188,7 @@ class _Link(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, shard: Tensor, layout: Layout, grid: Grid) -> Split:
-        ctx.place = layout.dims, grid
-        ctx.set_materialize_grads(False)
+        ctx.place, ctx.materialize_grads = (layout.dims, grid), False
         return _empty(shard, layout, grid)
 
     @staticmethod

@@ -49,7 +49,8 @@ def run_block(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **k
     if names.current_autograd_node() is None:
         _latest.set(first)
     with names.DisableTorchFunction():
-        for node in {each.grad_fn for each in specs.tensors_in([result])}:
+        nodes: set[Any] = {each.grad_fn for each in specs.tensors_in([result])}
+        for node in nodes:
             if hasattr(node, "run_function"):  # a reentrant checkpoint
                 node.run_function = functools.partial(_run_in, module, node.run_function)
     return result
@@ -69,14 +70,16 @@ def _run_in(module: nn.Module, function: Callable[..., Any], /, *args: Any, **kw
         _block.reset(token)
 
 
-def term_of(weight: Tensor, local: Callable[[Tensor], Tensor], grid: Grid) -> Tensor | None:
+def term_of(
+    weight: Tensor, local: Callable[[Tensor], Tensor], grid: Grid, in_place: bool
+) -> Tensor | None:
     """The weight's plain tensor, whose gradient is one term of the sum. None if the caller must
-    see to that sum."""
+    see to that sum. `in_place` is for a gradient that nothing else holds."""
     if torch.compiler.is_compiling():
         return _Scale.apply(local(weight), grid.size(0)) if is_averaged(weight) else None
     found = in_block(weight, local, grid)
     is_alone = found is None and isinstance(weight, nn.Parameter)
-    return _aliases([weight], local, grid)[0] if is_alone else found
+    return _aliases([weight], local, grid, in_place)[0] if is_alone else found
 
 
 def in_block(weight: Tensor, local: Callable[[Tensor], Tensor], grid: Grid) -> Tensor | None:
@@ -131,10 +134,12 @@ def _joins(module: nn.Module) -> bool:
     return not isinstance(module, FSDPModule) and not vars(module).get("sparse")
 
 
-def _aliases(weights: list[Tensor], local: Callable[[Tensor], Tensor], grid: Grid) -> Any:
+def _aliases(
+    weights: list[Tensor], local: Callable[[Tensor], Tensor], grid: Grid, in_place: bool = False
+) -> Any:
     if not weights:
         return ()
-    bucket = _Bucket(weights, [local(each) for each in weights], grid)
+    bucket = _Bucket(weights, [local(each) for each in weights], grid, in_place)
     token = _Wait.apply(bucket, *bucket.pieces)
     # Autograd runs its nodes from the last to the first. FSDP2 reads a gradient at its block's end.
     latest = _latest.get()
@@ -146,21 +151,29 @@ def _aliases(weights: list[Tensor], local: Callable[[Tensor], Tensor], grid: Gri
 class _Bucket:
     """The gradients pass from one node to the other here, where autograd cannot read them."""
 
-    def __init__(self, weights: list[Tensor], pieces: list[Tensor], grid: Grid) -> None:
-        self.weights, self.pieces = weights, pieces
+    def __init__(
+        self, weights: list[Tensor], pieces: list[Tensor], grid: Grid, in_place: bool
+    ) -> None:
+        self.weights, self.pieces, self.in_place = weights, pieces, in_place
         self.group_name, self.num_ranks = grid.groups[0], grid.sizes[0]
         self.are_averaged = all(map(is_averaged, weights))
         self.grads: list[Any] = []
         self.work: Any = None
 
     def start(self, grads: tuple[Any, ...]) -> None:
-        terms = [each.to_dense() for each in grads if each is not None]
+        terms = [x.to_dense() if x.is_sparse else x for x in grads if x is not None]
         if terms and self.are_averaged and names.is_plain_backward():
-            terms = list(names.foreach_mul(terms, self.num_ranks))
+            is_own = self.in_place and not torch.is_grad_enabled()
+            terms = (
+                [terms[0].mul_(self.num_ranks)]
+                if is_own
+                else list(names.foreach_mul(terms, self.num_ranks))
+            )
         elif torch.is_grad_enabled():  # for a second derivative
             terms = [all_reduce(each, self.group_name) for each in terms]
         elif terms:
-            flat = torch.cat([each.reshape(-1) for each in terms])
+            flat = names.flatten(terms)
+            flat = flat if len(terms) > 1 or self.in_place else flat.clone()  # one is not copied
             group = names.resolve_process_group(self.group_name)
             self.work = dist.all_reduce(flat, group=group, async_op=True)
             terms = list(names.unflatten(flat, terms))

@@ -142,7 +142,8 @@ def _join(result: Tensor, dims: Dims, shape: list[int], grid: Grid) -> Tensor:
         return shards.join(result.transpose(1, 2), swapped, lengths, grid).transpose(1, 2)
     _, heads, size, width = whole = shards.whole_shape(result, dims, lengths)
     strides = size * heads * width, width, heads * width, 1
-    result = result.transpose(1, 2).contiguous().transpose(1, 2)
+    if not (by_position := result.transpose(1, 2)).is_contiguous():
+        result = by_position.contiguous().transpose(1, 2)
     return split.wrap(result, Layout(dims, whole, strides), grid)
 
 

@@ -133,7 +133,7 @@ class Averager:
         for index in (index for index, each in enumerate(weights) if each.grad is None):
             used[index] = 0
         group = self.replicas.holders
-        flat = torch.cat([*(each.reshape(-1) for each in terms), used]).div_(group.size())
+        flat = names.flatten([*terms, used]).div_(group.size())
         work = dist.all_reduce(flat, group=group, async_op=True)
         self._in_flight[at] = work, weights, names.unflatten(flat, [*terms, used])
 
@@ -176,7 +176,7 @@ def _buckets_of(model: nn.Module, replicas: Replicas) -> list[list[Tensor]]:
         found = [x for x in module.parameters(recurse=module in blocks) if id(x) not in seen]
         seen.update(map(id, found))
         buckets.append([each for each in found if each.is_floating_point() or each.is_complex()])
-        if vars(module).get("sparse") is True and module.weight.requires_grad:  # type: ignore[union-attr]
+        if vars(module).get("sparse") is True and module.weight.requires_grad:
             raise NotImplementedError(
                 f"{name} of {type(model).__name__} has sparse gradients, which a trainer cannot "
                 "average for a split model; build it with sparse=False"
