@@ -30,10 +30,6 @@ class Unit:
         return [each for each in found if each is not None]
 
 
-def is_in_use() -> bool:
-    return len(names.composable_states) > 0
-
-
 def _units() -> Iterator[Unit]:
     for state in {each() for each in names.composable_states.values()}:
         groups = vars(state).get("_fsdp_param_groups") if state else []
@@ -49,6 +45,11 @@ def units_of(model: nn.Module) -> list[Unit]:
         for unit in _units()
         if any(each._module_info.module in modules for each in unit.group.fsdp_params)
     ]
+
+
+def ids_of_parameters(units: list[Unit]) -> set[int]:
+    """In either form."""
+    return {id(x) for unit in units for x in unit.sharded_parameters() + unit.gathered_parameters()}
 
 
 def _records() -> Iterator[tuple[Any, Any]]:

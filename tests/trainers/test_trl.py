@@ -63,10 +63,12 @@ def check(world, layout, folder, kind, columns, options=(), more=None, head="For
         import transformers
 
         def load():
-            return getattr(transformers, f"AutoModel{head}").from_pretrained(folder / "base")
+            kind = getattr(transformers, f"AutoModel{head}")
+            return kind.from_pretrained(folder / "base", use_kernels=False)
 
         own = {"per_device_train_batch_size": 2 * replicas, "bf16": False, "eval_strategy": "steps"}
         own |= {"per_device_eval_batch_size": 2 * replicas, "eval_steps": 3, "save_steps": 2}
+        own |= {"model_init_kwargs": {"use_kernels": False}}  # for a reference model on a GPU
         trainer = getattr(trl, f"{kind}Trainer")(
             split(load()),
             args=getattr(trl, f"{kind}Config")(**arguments(world, folder, **own | dict(options))),

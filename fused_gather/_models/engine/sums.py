@@ -22,9 +22,10 @@ from torch.distributed.tensor import DTensor
 from fused_gather._collectives.all_reduce import all_reduce, whole_of_terms
 from fused_gather._dtensor import specs
 from fused_gather._models.engine.grid import Grid
-from fused_gather._torch import compiler, fsdp, names
+from fused_gather._torch import compiler, names
 
 _AVERAGED, _TERM = "_fused_gather_is_averaged", "_fused_gather_term"
+_MAY_WAIT = "_fused_gather_may_wait"
 _block: contextvars.ContextVar["_Block | None"] = contextvars.ContextVar("block", default=None)
 # Autograd's count of nodes when the latest block began.
 _latest: contextvars.ContextVar[int | None] = contextvars.ContextVar("latest", default=None)
@@ -35,6 +36,11 @@ def set_averaged(weight: Tensor, is_on: bool) -> None:
         setattr(weight, _AVERAGED, True)
     else:
         vars(weight).pop(_AVERAGED, None)
+
+
+def allow_a_wait(weight: Tensor) -> None:
+    """Nothing reads its gradient at its block's end, as FSDP2 would. A copy must ask again."""
+    setattr(weight, _MAY_WAIT, id(weight))
 
 
 def is_averaged(weight: Tensor) -> bool:
@@ -141,9 +147,9 @@ def _aliases(
         return ()
     bucket = _Bucket(weights, [local(each) for each in weights], grid, in_place)
     token = _Wait.apply(bucket, *bucket.pieces)
-    # Autograd runs its nodes from the last to the first. FSDP2 reads a gradient at its block's end.
-    latest = _latest.get()
-    if latest is not None and names.current_autograd_node() is None and not fsdp.is_in_use():
+    # Autograd runs its nodes from the last to the first.
+    latest, may_wait = _latest.get(), all([vars(x).get(_MAY_WAIT) == id(x) for x in weights])
+    if may_wait and latest is not None and names.current_autograd_node() is None:
         token.grad_fn._set_sequence_nr(latest)
     return _Start.apply(token, bucket)
 

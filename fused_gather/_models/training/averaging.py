@@ -170,7 +170,7 @@ def _buckets_of(model: nn.Module, replicas: Replicas) -> list[list[Tensor]]:
                 f"so it would not hear of the batches of ranks {sorted(missing)}; give fully_shard "
                 "a mesh with all replicas, of two dims if they are to hold the same shards"
             )
-    seen = {id(x) for unit in units for x in unit.sharded_parameters() + unit.gathered_parameters()}
+    seen = fsdp.ids_of_parameters(units)
     blocks, buckets = set(modules.blocks_of(model)), []
     for name, module in model.named_modules():
         found = [x for x in module.parameters(recurse=module in blocks) if id(x) not in seen]

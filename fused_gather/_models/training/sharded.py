@@ -14,8 +14,12 @@ from fused_gather._torch import fsdp
 
 def leave_sums_to_fsdp(model: nn.Module, mesh: DeviceMesh) -> None:
     """If it reduces over other ranks, its own hook averages each shard over these as well."""
-    ours = set(mesh.mesh.tolist())
-    for unit in fsdp.units_of(model):
+    ours, units = set(mesh.mesh.tolist()), fsdp.units_of(model)
+    managed = fsdp.ids_of_parameters(units)
+    for each in model.parameters():
+        if id(each) not in managed:
+            sums.allow_a_wait(each)
+    for unit in units:
         common = ours & unit.ranks
         if common != ours:
             if len(common) > 1 or not unit.takes_a_hook():
