@@ -64,6 +64,9 @@ class Entry:
             )
         if torch.compiler.is_compiling():
             _apply_patches()
+        elif names.dynamo_callback() is not None:
+            # From the start, or a checkpoint would compute again in another way than it did.
+            grid.meets_compiled_code = True
         self.agreement.before_call(module, args, kwargs)
         result = self.scope.run(forward, *args, **kwargs)
         has_loss = module.training and kwargs.get("labels") is not None

@@ -1,6 +1,7 @@
 """Transformers' `Trainer` and `Seq2SeqTrainer`, beside one process."""
 
 import functools
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,6 +10,8 @@ import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 
 from fused_gather import context_parallel, disable
+from fused_gather._models import adapters, versions
+from fused_gather._patches.changes import Wrap
 from tests.models.families import tiny
 from tests.models.test_sums import Sent
 from tests.ops.saved import trainer_4
@@ -137,7 +140,9 @@ def test_workers_draw_the_same_masks_in_a_model_that_is_split_late(world, tmp_pa
             transformers.DataCollatorForLanguageModeling(tokens, mlm_probability=0.5),
             [{"input_ids": each} for each in token_rows(32)],
         )
+        trainer.predict([{"input_ids": [4, 5]}] * 4)
         split(trainer.model)
+        transformers.set_seed(0)
         trainer.train()
         return trainer
 
@@ -212,6 +217,9 @@ def check_resuming(world, folder, first, second, adapt=lambda split: split(llama
             own = {"max_steps": 4, "save_steps": 2, "warmup_steps": 3} | steps | options
             trainer = make(world, folder / name, adapt(split), **own)
             trainer.train(checkpoint and str(checkpoint))
+            for weight, state in trainer.optimizer.state.items():  # each rank has only its piece
+                if "exp_avg" in state and hasattr(weight, "placements"):
+                    assert state["exp_avg"].placements == weight.placements
             return outcome(trainer)
 
         if layout is None:
@@ -233,6 +241,17 @@ def with_dropout(split):
 @on_ranks(2, paths=PATHS)
 def test_resuming(world, layout, tmp_path):
     check_resuming(world, tmp_path, layout, layout, with_dropout)
+
+
+@slow
+@layouts("tp2", "cp2")
+@on_ranks(2, paths=PATHS)
+def test_resuming_experts_under_adafactor(world, layout, tmp_path):
+    def adapt(split):
+        return split(tiny("mixtral", (3, 1), output_router_logits=True))
+
+    check_resuming(world, tmp_path, None, layout, adapt, optim="adafactor")
+    check_resuming(world, tmp_path / "again", layout, layout, adapt, optim="adafactor")
 
 
 @slow
@@ -312,6 +331,18 @@ def test_fsdp_that_leaves_out_a_replica_is_refused(world, tmp_path):
         )
         with pytest.raises(ValueError, match="would not hear of the batches of ranks"):
             make(world, tmp_path, model).train()
+
+
+@on_ranks(2, paths=("staged",))
+def test_a_library_whose_function_has_changed_is_refused_only_when_it_is_used(world, tmp_path):
+    import transformers
+
+    change = Wrap("transformers.trainer:Trainer.evaluate", "self, other", print)
+    with launched(world), mock.patch.object(versions, "unpatched", []):
+        adapters._add(change, transformers)
+        make(world, tmp_path, llama())
+        with pytest.raises(NotImplementedError, match=r"Trainer\.evaluate is not as a split model"):
+            make(world, tmp_path, context_parallel(llama(), world.mesh))
 
 
 @on_ranks(2, paths=("staged",))

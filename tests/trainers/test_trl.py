@@ -107,9 +107,10 @@ def test_sft(world, layout, tmp_path):
         ({"packing": True, "max_length": 32}, None, 1e-3),
         ({"padding_free": True, "max_length": None}, None, 1e-3),
         ({}, with_lora, 1e-3),
+        ({"max_length": 2, "per_device_train_batch_size": 1}, None, 1e-3),
         ({"bf16": None, "optim": "sgd"}, with_lora, 5e-2),
     ],
-    ids=["packing", "padding-free", "lora", "bfloat16"],
+    ids=["packing", "padding-free", "lora", "an empty rank", "bfloat16"],
 )
 @layouts("cp2", "tp2")
 @on_ranks(2, paths=PATHS)
@@ -118,6 +119,15 @@ def test_sft_with(world, layout, tmp_path, options, more, tolerance):
     ignored = ("mean_token_accuracy", "eval_mean_token_accuracy") if "bf16" in options else ()
     how = {"tolerance": tolerance, "ignored": ignored}
     check(world, layout, tmp_path, "SFT", {"messages": chat}, options, more, **how)
+
+
+@slow
+@layouts("tp2")
+@on_ranks(2, paths=("staged",))
+def test_sft_under_torch_compile(world, layout, tmp_path):
+    """Dynamo refuses the checkpointed blocks, so they run eagerly between graphs."""
+    options = {"torch_compile_backend": "aot_eager", "eval_strategy": "no", "max_steps": 2}
+    check(world, layout, tmp_path, "SFT", {"messages": chat}, options)
 
 
 @slow
@@ -234,3 +244,16 @@ def test_a_head_that_fsdp_shards_alone_is_refused(world, tmp_path):
         trainer = trl.SFTTrainer(model, args, train_dataset=data, processing_class=tokenizer())
         with pytest.raises(ValueError, match="shard the blocks and the model, not the head"):
             trainer.train()
+
+
+@on_ranks(2, paths=("staged",))
+def test_a_copy_of_a_weight_that_fsdp_shards_is_refused(world, tmp_path):
+    import peft
+
+    config = peft.LoraConfig(target_modules="all-linear", modules_to_save=["norm"])
+    with launched(world):
+        model = Layout("cp2", "cp").split(world, llama())
+        args = trl.SFTConfig(**arguments(world, tmp_path, bf16=False))
+        data = {"train_dataset": dataset(4, messages=chat), "processing_class": tokenizer()}
+        with pytest.raises(ValueError, match="call fully_shard last"):
+            trl.SFTTrainer(model, args, peft_config=config, **data).train()

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from fused_gather._models import versions, weights
 from fused_gather._models.adapters import accelerate, trl
 from fused_gather._models.training import averaging, checkpoints
-from fused_gather._models.training.replicas import Replicas
+from fused_gather._models.training.replicas import Replicas, grid_of
 
 
 def after_accelerator(original: Callable[..., Any], trainer: Any) -> None:
@@ -64,6 +64,8 @@ class _WholeBatches(torch.utils.data.BatchSampler):
 
 
 def _adopt(trainer: Any) -> bool:
+    if not hasattr(trainer.accelerator, "replicas") and grid_of(trainer.model) is not None:
+        _forget_earlier_runs(trainer)
     accelerate.adopt(trainer.accelerator, trainer.model)
     if not hasattr(trainer.accelerator, "replicas"):
         return False
@@ -75,6 +77,15 @@ def _adopt(trainer: Any) -> bool:
         _check(trainer.args)
         accelerate.add_methods(trainer, _OfTrl if trl.is_trainer(trainer) else _OfReplicas)
     return True
+
+
+def _forget_earlier_runs(trainer: Any) -> None:
+    if getattr(trainer, "model_wrapped", trainer.model) is not trainer.model:
+        raise ValueError(
+            f"this {type(trainer).__name__} wrapped its model before that was split; make a new one"
+        )
+    trainer.accelerator.free_memory()  # its loaders
+    vars(trainer).pop("_eval_dataloaders", None)
 
 
 def _check(args: Any) -> None:
@@ -158,7 +169,7 @@ class _OfReplicas:
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         model = self.model
-        # It would rename some families' weights, which `Trainer` then skips when it resumes.
+        # It would rename some families' weights, which only `from_pretrained` can read, whole.
         if is_renamed := hasattr(type(model), "gather_sharded_state_dict_for_save"):
             save = functools.partial(model.save_pretrained, save_original_format=False)
             model.save_pretrained = save
@@ -171,7 +182,7 @@ class _OfReplicas:
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         samples = self.get_total_train_batch_size(self.args)
-        more = {"samples_per_step": samples, "num_replicas": self.replicas.count}
+        more = {"samples_per_step": samples}
         checkpoints.save_optimizer(
             Path(output_dir, "optimizer"), self.model, self.optimizer, **more
         )
@@ -206,6 +217,17 @@ class _OfReplicas:
         count = len(list(Path(checkpoint).glob("rng_state_*.pth"))) or 1
         with self.as_replicas(num_processes=count, process_index=self.replicas.index % count):
             self._stock._load_rng_state(checkpoint)
+
+    def _load_from_checkpoint(self, checkpoint: str, *args: Any, **kwargs: Any) -> None:
+        self._skipped_weights = False
+        self._stock._load_from_checkpoint(checkpoint, *args, **kwargs)
+        if self._skipped_weights and hasattr(self.model, "from_pretrained"):  # renamed ones
+            whole = self.model.from_pretrained(checkpoint, dtype=self.model.dtype)
+            self.model.load_state_dict(whole.state_dict())
+
+    def _issue_warnings_after_load(self, result: Any) -> None:
+        self._skipped_weights = bool(result.missing_keys and result.unexpected_keys)
+        self._stock._issue_warnings_after_load(result)
 
     def _load_best_model(self) -> None:
         checkpoints.reshard(self.model)

@@ -31,7 +31,10 @@ def _local(tensor: Tensor) -> Tensor:
 
 
 def release(model: nn.Module) -> None:
-    for handle in _active.pop(model, ()):
+    """Its `Averager` then has no weights."""
+    handles, buckets = _active.pop(model, ([], []))
+    buckets.clear()
+    for handle in handles:
         handle.remove()
 
 
@@ -44,7 +47,7 @@ class Averager:
         self.is_paused = self._leaves_terms = self._is_due = False
         self._reset()
         release(model)  # another trainer may have had it
-        handles = _active[model] = []
+        handles, _ = _active[model] = [], self.buckets
         for at, bucket in enumerate(self.buckets):
             for each in bucket:
                 was_learned = each.requires_grad  # it may be unfrozen later
@@ -175,6 +178,13 @@ def _buckets_of(model: nn.Module, replicas: Replicas) -> list[list[Tensor]]:
     for name, module in model.named_modules():
         found = [x for x in module.parameters(recurse=module in blocks) if id(x) not in seen]
         seen.update(map(id, found))
+        for each in found:
+            is_foreign = isinstance(each, DTensor) and each.device_mesh != replicas.grid.weights
+            if is_foreign and each.requires_grad:
+                raise ValueError(
+                    f"{name} of {type(model).__name__} has a sharded weight that FSDP2 does not "
+                    "manage, as peft's modules_to_save copies one; call fully_shard last"
+                )
         buckets.append([each for each in found if each.is_floating_point() or each.is_complex()])
         if vars(module).get("sparse") is True and module.weight.requires_grad:
             raise NotImplementedError(

@@ -1,0 +1,94 @@
+"""What fails without each patch of another library. One whose scenario passes can go."""
+
+import pytest
+import torch
+
+from fused_gather import context_parallel
+from fused_gather._models import adapters
+from tests.support.errors import assert_group_works
+from tests.support.world import on_ranks
+from tests.trainers import test_trainer, test_trl
+from tests.trainers.runs import Layout, launched, llama
+from tests.trainers.test_accelerate import Picky, accelerator_for
+
+
+def loader_comes_first(world, _):
+    with launched(world):
+        loader, model = torch.utils.data.DataLoader(range(4)), context_parallel(Picky(), world.mesh)
+        assert len(accelerator_for(world).prepare(loader, model)[0]) == 4
+
+
+def no_ddp(world, _):
+    with launched(world):
+        model = context_parallel(Picky(), world.mesh)
+        assert accelerator_for(world).prepare(model) is model
+
+
+def gathers(value):
+    def scenario(world, _):
+        with launched(world):
+            accelerator = accelerator_for(world)
+            accelerator.prepare(context_parallel(Picky(), world.mesh))
+            assert len(accelerator.gather_for_metrics(value)) == 1
+
+    return scenario
+
+
+def counts_at_once(world, folder):
+    """TRL's trainers prepare data and seeds while they are made."""
+    with launched(world):
+        trainer = test_trainer.make(world, folder, context_parallel(llama(), world.mesh))
+        assert trainer.accelerator.num_processes == 1
+
+
+def lets_go(world, folder):
+    with launched(world):
+        model = context_parallel(llama(), world.mesh)
+        test_trainer.make(world, folder, model, max_steps=1, save_strategy="no").train()
+        assert not any(each._post_accumulate_grad_hooks for each in model.parameters())
+
+
+def seeds_workers(world, folder):
+    with launched(world):
+        trainer = test_trainer.make(world, folder, context_parallel(llama(), world.mesh))
+        seeds = [None] * world.size
+        torch.distributed.all_gather_object(
+            seeds, trainer.get_train_dataloader().worker_init_fn.keywords
+        )
+        assert seeds[0] == seeds[1]
+
+
+def hashes(world, _):
+    from trl.trainer import utils
+
+    model = Layout("tp2").split(world, llama())
+    utils.hash_module(model)
+
+
+def shares_the_head(world, folder):
+    test_trl.test_each_rank_does_its_share_of_the_fused_head(world, Layout("cp2"), folder)
+
+
+SCENARIOS = {
+    "prepare": loader_comes_first,
+    "prepare_model": no_ddp,
+    "_gpu_gather": gathers(torch.ones(1)),
+    "_gpu_gather_object": gathers(["a"]),
+    "create_accelerator_and_postprocess": counts_at_once,
+    "train": lets_go,
+    "_get_dataloader": seeds_workers,
+    "hash_module": hashes,
+    "apply": shares_the_head,
+}
+
+
+@pytest.mark.parametrize("name", [each.name for each in adapters.PATCHES])
+@on_ranks(2, paths=("staged",))
+def test_stock_fails_without_the_patch(world, tmp_path, name):
+    (change,) = [each for each in adapters.PATCHES if each.name == name]
+    SCENARIOS[name](world, tmp_path)
+    assert change.is_applied()
+    change.undo()
+    with pytest.raises((AssertionError, ValueError, RuntimeError)):
+        SCENARIOS[name](world, tmp_path)
+    assert_group_works(world)
