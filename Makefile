@@ -49,7 +49,7 @@ bench: $(VENV)/ready
 	$(BIN)/python -m tests.stand_in $(BIN)/python -m bench.eager
 	$(BIN)/python -m tests.stand_in $(BIN)/python -m bench.memory
 
-# Installs nothing, so needs no network: PYTHON must have torch, pytest, cmake and ninja.
+# Installs nothing, so needs no network: PYTHON must have torch, wrapt, pytest, cmake and ninja.
 gpu:
 	$(PYTHON) -m tests.gpu $(ARGS)
 

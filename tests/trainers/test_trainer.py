@@ -213,7 +213,8 @@ def check_resuming(world, folder, first, second, adapt=lambda split: split(llama
 
     def run(layout, name, checkpoint=None):
         def train(split):
-            steps = {"gradient_accumulation_steps": 2 // layout.replicas if layout else 2}
+            steps = {"gradient_accumulation_steps": 4 // (layout.replicas if layout else 1)}
+            steps |= {"per_device_train_batch_size": 1}
             own = {"max_steps": 4, "save_steps": 2, "warmup_steps": 3} | steps | options
             trainer = make(world, folder / name, adapt(split), **own)
             trainer.train(checkpoint and str(checkpoint))
@@ -272,6 +273,7 @@ def test_resuming_with_lora(world, layout, tmp_path, is_first):
         (Layout("tp4"), Layout("dp2 cp2", "dp cp")),
         (Layout("dp2 tp2", "dp"), Layout("cp2 tp2")),
         (None, Layout("dp2 tp2")),
+        (Layout("cp4"), Layout("dp4 tp1")),
     ],
     ids=str,
 )
