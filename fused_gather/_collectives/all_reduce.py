@@ -11,9 +11,10 @@ from torch import Tensor
 from fused_gather._torch import names
 
 
-def all_reduce(term: Tensor, group_name: str) -> Tensor:
-    """For a sum whose gradient is the same on all ranks."""
-    return _combine(term, group_name, True)
+def all_reduce(term: Tensor, group_name: str, in_place: bool = False) -> Tensor:
+    """For a sum whose gradient is the same on all ranks. `in_place` is for a term that nothing
+    else holds."""
+    return _combine(term, group_name, True, in_place)
 
 
 def broadcast(tensor: Tensor, group_name: str) -> Tensor:

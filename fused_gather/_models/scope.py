@@ -50,8 +50,12 @@ class ModelScope(Scope):
             result = row.rule(grid, function, *args, **kwargs)
             return wholes.run(grid, function, args, kwargs) if result is NotImplemented else result
         is_plain = not kwargs and _HOLD_NO_DTENSOR.issuperset(map(type, args))
-        if is_plain and not torch.is_grad_enabled() and function is not _ATTENTION:
-            return function(*args)
+        if is_plain and function is not _ATTENTION:
+            for each in args if torch.is_grad_enabled() else ():
+                if getattr(each, "requires_grad", False):
+                    break
+            else:
+                return function(*args)
         return self._dispatch(row, function, args, kwargs)
 
     def _trace(self, function: Any, args: Any, kwargs: Any) -> Any:

@@ -96,7 +96,7 @@ def _sum_up(
     """Each rank keeps a piece of the sequence, if there is one to split."""
     last = term.dim() - 1
     if last != 2 or leading[1] == 1:
-        total = all_reduce(term, grid.groups[axis])
+        total = all_reduce(term, grid.groups[axis], in_place=True)
     else:
         total, dims = reduce_scatter_unpad(term, 1, grid.groups[axis]), replaced(dims, axis, 1)
     if bias is not None:
