@@ -42,3 +42,10 @@ def by_sequence_parallelism(model: Any, mesh: DeviceMesh) -> Any:
         "lm_head": ColwiseParallel(input_layouts=sequence, output_layouts=whole),
     }
     return parallelize_module(model, mesh, plan)
+
+
+def assume_one_document() -> None:
+    """Transformers reads the positions, and in the stand-in's garbage would find packed ones."""
+    from transformers import masking_utils
+
+    masking_utils.find_packed_sequence_indices = lambda position_ids: None

@@ -87,6 +87,7 @@ def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("there is no CUDA device; put `python -m tests.stand_in` in front")
     measure.join_fake_group(RANKS)
+    baselines.assume_one_document()
     models = {name: build(split) for name, split in CONTENDERS.items()}
     gc.freeze()
     times: dict[str, dict[str, list[float]]] = {name: {} for name in models}

@@ -43,6 +43,7 @@ def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("there is no CUDA device; put `python -m tests.stand_in` in front")
     measure.join_fake_group(RANKS)
+    baselines.assume_one_document()
     rows: list[dict[str, Any]] = []
     for ours, length, name, theirs, share in [
         (fused_gather.context_parallel, 8191, "unsharded / 8", lambda model, _: model, RANKS),

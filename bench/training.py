@@ -98,11 +98,39 @@ def compare(
     ]
 
 
+def packed(args: argparse.Namespace) -> list[list[str]]:
+    """16 documents in 8,191 tokens under `context_parallel`, beside their whole mask."""
+    model = llama().to(args.device)  # seeds all ranks alike
+    tokens, places = torch.randint(VOCABULARY, (1, 8191)), torch.arange(8191)
+    inputs = {"input_ids": tokens, "labels": tokens, "position_ids": places[None] % 512}
+    mask = (places[:, None] // 512 == places // 512).tril()[None, None]
+    fused_gather.context_parallel(model, init_device_mesh(args.device, (args.ranks,)))
+
+    def step(**more: torch.Tensor) -> float:
+        model.zero_grad()
+        loss = model(**{x: y.to(args.device) for x, y in (inputs | more).items()}).loss
+        loss.backward()
+        return loss.item()
+
+    steps: dict[str, Any] = {
+        "ours": step,
+        "whole mask": functools.partial(step, attention_mask=mask),
+    }
+    torch.testing.assert_close(steps["ours"](), steps["whole mask"](), atol=1e-4, rtol=1e-4)
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    for name, each in list(steps.items()) * args.rounds:
+        times[name].append(measure.seconds(each, args.device))
+    return [["packed", name, "0", *measure.beside(times[name], times["ours"])] for name in steps]
+
+
 def run(args: argparse.Namespace) -> None:
     ours, theirs, rows = fused_gather.tensor_parallel, baselines.by_transformers, []
     # A switch would drop the graphs.
     with measure.staged(), mock.patch("torch.compiler.reset"):
         for case in args.cases:
+            if case == "packed":
+                rows += packed(args)
+                continue
             model = (llama(9, 3, 576) if case == "odd heads" else llama()).to(args.device)
             is_compiled = case == "compiled"
             contenders = {"ours": Contender(model, ours, is_compiled)}
@@ -124,7 +152,7 @@ def run(args: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    cases = ["compiled", "eager", "odd heads"]
+    cases = ["compiled", "eager", "odd heads", "packed"]
     parser.add_argument("--cases", nargs="+", choices=cases, default=cases)
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=9)

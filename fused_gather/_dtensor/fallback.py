@@ -116,6 +116,11 @@ def describe(inputs: list[DTensor]) -> str:
 
 
 def log_once(op: Any, operands: str) -> None:
+    say_once(f"gathers {operands} to run {op}")
+
+
+def say_once(what: str) -> None:
+    """For each line of the user's code."""
     context = names.TracingContext.try_get()
     places: Iterable[tuple[str, Any]]
     if context:
@@ -126,4 +131,4 @@ def log_once(op: Any, operands: str) -> None:
     # Below Dynamo the op comes again, without a line.
     if line is not None and line not in _logged:
         _logged.add(line)
-        _log.warning("%s: fused_gather gathers %s to run %s", line, operands, op)
+        _log.warning("%s: fused_gather %s", line, what)

@@ -67,7 +67,6 @@ def context_parallel(model: Model, mesh: DeviceMesh) -> Model:
     roles: dict[nn.Module, modules.Role] = dict.fromkeys(blocks, role)
     roles |= dict.fromkeys(layers_of_experts, experts.run)
     _install(model, grid, around + layers_of_experts, roles)
-    transformers.keep_logits_split(model)
     return model
 
 
@@ -166,6 +165,7 @@ def _install(
     model: nn.Module, grid: Grid, entries: list[nn.Module], roles: dict[nn.Module, modules.Role]
 ) -> None:
     transformers.use_torchs_layers(model)
+    transformers.keep_logits_split(model)
     transformers.gather_to_save(model)
     kernels.give_plain_tensors(model)
     adapters.watch_imports()

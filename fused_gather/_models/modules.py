@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from fused_gather import _patches, _switch
 from fused_gather._dtensor.scope import name_of_forward
+from fused_gather._models import logits
 from fused_gather._models.agreement import Agreement
 from fused_gather._models.engine import columns, inputs, outputs, shards, sums
 from fused_gather._models.engine.grid import Grid, replaced
@@ -53,6 +54,8 @@ class Entry:
         grid = self.scope.grid
         for role in self.roles:
             forward = functools.partial(role, grid, module, forward)
+        if "skip_logits" in kwargs and kwargs.pop("skip_logits"):
+            forward = functools.partial(_without_logits, module, forward)
         if torch.compiler.is_dynamo_compiling() and _will_break_again(type(module).__name__):
             names.graph_break()  # which it would reach only after tracing much of this module
         if self.scope.is_entered():
@@ -81,6 +84,28 @@ def _apply_patches() -> None:
 @torch.compiler.assume_constant_result
 def _will_break_again(class_name: str) -> bool:
     return compiler.will_break_again(name_of_forward(class_name), Entry.forward)
+
+
+def _without_logits(module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if kwargs.get("labels") is None:
+        raise ValueError(
+            f"skip_logits=True leaves this {type(module).__name__} only its loss, but it got no "
+            "labels; pass labels=, or leave skip_logits out"
+        )
+    if torch.compiler.is_compiling() or names.dynamo_callback() is not None:
+        result = forward(*args, **kwargs)
+    else:
+        with logits.deferring(module):
+            result = forward(*args, **kwargs)
+    if _logits_of(result) is None:
+        return result
+    if isinstance(result, tuple):
+        return result[0], None, *result[2:]
+    if dataclasses.is_dataclass(result):  # transformers' keep no None among their keys
+        rest: Any = dataclasses.replace(result, logits=None)  # type: ignore[type-var]
+        vars(rest).update(vars(result), logits=None)
+        return rest
+    return {**result, "logits": None}
 
 
 def _logits_of(result: Any) -> Any:
@@ -215,5 +240,5 @@ def hide_from_dynamo() -> None:
     compiler.never_compile(Split.__torch_function__, Agreement.before_call, outputs.made_whole)
     compiler.never_compile(_Products.__torch_function__, _Products.__init__, _is_ready)
     compiler.never_compile(ModelScope.__torch_function__, ModelScope.is_entered)
-    compiler.only_inline(Entry.forward, ModelScope.run, _run_with_products)
+    compiler.only_inline(Entry.forward, ModelScope.run, _run_with_products, _without_logits)
     compiler.only_inline(split_sequence, gather_for_columns, gather_for_router)

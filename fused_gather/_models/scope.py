@@ -15,7 +15,7 @@ from fused_gather._models.engine import functions, gradients, layouts, shards, s
 from fused_gather._models.engine.grid import Grid
 from fused_gather._models.engine.split import Split
 from fused_gather._models.rules import autograd, pointwise, wholes
-from fused_gather._torch import names
+from fused_gather._torch import compiler, names
 
 _ATTENTION = F.scaled_dot_product_attention
 _HOLD_NO_DTENSOR = {Tensor, torch.nn.Parameter, int, float, bool, type(None), torch.dtype}
@@ -27,6 +27,8 @@ class ModelScope(Scope):
         self.grid, grid.scope = grid, self
         # Whether autograd has nodes that no rule made. Only then does a call walk its graph.
         self._has_foreign_nodes = False
+        # The model of the latest outermost call in eager mode.
+        self.model: Any = lambda: None
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -170,6 +172,9 @@ class ModelScope(Scope):
             if type(each) is ModelScope and each.grid.groups == self.grid.groups:
                 return True
         return False
+
+    def has_compiled_parts(self) -> bool:
+        return any(map(compiler.is_compiled, self.model().modules()))
 
     def for_later(self, function: Any) -> Any:
         return sums.in_this_block(super().for_later(function))

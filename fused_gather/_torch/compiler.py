@@ -28,6 +28,11 @@ def is_exporting() -> bool:
     return torch.compiler.is_exporting()
 
 
+def is_compiled(module: Any) -> bool:
+    forward = vars(module).get("forward")
+    return module._compiled_call_impl is not None or hasattr(forward, "_torchdynamo_orig_callable")
+
+
 def as_one_op(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Dynamo sees the function as one op, which is traced below it."""
 

@@ -31,7 +31,7 @@ SIGNATURES = {
     "matmul_reduce_scatter": "(tensor, weight, dim, group=None, *, op='sum', overlap=False)",
     "attention": (
         "(query, key, value, size, group=None, *, key_size=None, attn_mask=None, dropout_p=0.0, "
-        "is_causal=False, scale=None, attend=None)"
+        "is_causal=False, scale=None, attend=None, window=None, documents=None)"
     ),
     "context_parallel": "(model, mesh)",
     "tensor_parallel": "(model, mesh, plan=None)",

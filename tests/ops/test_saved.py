@@ -41,7 +41,14 @@ PINNED_SCHEMAS = [
     "_compare_inputs(Tensor[] tensors, SymInt[] sizes, str group_names) -> Tensor",
     # Newer than the last format.
     "_own_mask(Tensor like, float p, SymInt rank) -> Tensor",
-    # Only a joint graph holds this, which export does not save.
+    "_attention_spans(Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? bounds, "
+    "SymInt start, bool is_causal, SymInt? window, float dropout_p, float? scale, bool[] learned, "
+    "SymInt rank) -> (Tensor, Tensor)",
+    "_documents_on_host(Tensor documents) -> Tensor",
+    # Only a joint graph holds these, which export does not save.
+    "_attention_spans_backward(Tensor grad, Tensor seed, Tensor?[] tensors, Tensor? bounds, "
+    "SymInt start, bool is_causal, SymInt? window, float dropout_p, float? scale, bool[] learned) "
+    "-> Tensor[]",
     "_attention_dropout_backward(Tensor grad, Tensor seed, Tensor?[] tensors, SymInt? start, "
     "float dropout_p, float? scale, bool[] learned) -> Tensor[]",
 ]

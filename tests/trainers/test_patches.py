@@ -5,6 +5,7 @@ import torch
 
 from fused_gather import context_parallel
 from fused_gather._models import adapters
+from tests.models import test_masks
 from tests.support.errors import assert_group_works
 from tests.support.world import on_ranks
 from tests.trainers import test_trainer, test_trl
@@ -58,6 +59,10 @@ def seeds_workers(world, folder):
         assert seeds[0] == seeds[1]
 
 
+def builds_no_mask(world, _):
+    test_masks.test_twice_the_length_at_most_doubles_the_largest_tensor(world, context_parallel, 2)
+
+
 def hashes(world, _):
     from trl.trainer import utils
 
@@ -77,6 +82,7 @@ SCENARIOS = {
     "create_accelerator_and_postprocess": counts_at_once,
     "train": lets_go,
     "_get_dataloader": seeds_workers,
+    "_global_mapping": builds_no_mask,
     "hash_module": hashes,
     "apply": shares_the_head,
 }

@@ -200,6 +200,21 @@ def test_gradients_are_sent_once_for_each_step_of_the_optimizer(world, tmp_path)
     assert sorted(each for each in sent.sizes if each > 1) == sorted(expected)
 
 
+@on_ranks(2, paths=("staged",))
+def test_logits_are_skipped_only_where_nobody_reads_them(world, tmp_path):
+    def skipped(run, **options):
+        seen, model = [], Layout("cp2").split(world, llama())
+        model.register_forward_hook(lambda _, __, output: seen.append(output.logits is None))
+        with launched(world):
+            run(make(world, tmp_path, model, max_steps=1, save_strategy="no", **options))
+        return set(seen)
+
+    assert skipped(lambda x: x.train()) == {True}
+    assert skipped(lambda x: x.evaluate(), prediction_loss_only=True) == {True}
+    assert skipped(lambda x: x.evaluate()) == {False}
+    assert skipped(lambda x: x.train(), label_smoothing_factor=0.1) == {False}
+
+
 def with_lora(model):
     import peft
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fused_gather import _groups
-from fused_gather._collectives.attention import checks, dropout, exchange, kernels, masks
+from fused_gather._collectives.attention import checks, dropout, exchange, kernels, masks, spans
 from fused_gather._collectives.attention.work import Work
 from fused_gather._groups import Group
 
@@ -26,6 +26,8 @@ def attention(
     is_causal: bool = False,
     scale: float | None = None,
     attend: Attend | None = None,
+    window: int | None = None,
+    documents: Tensor | None = None,
 ) -> Tensor:
     """This rank's rows of `scaled_dot_product_attention` on the whole tensors.
 
@@ -42,8 +44,11 @@ def attention(
         is_causal: As in torch.
         scale: As in torch.
         attend: Called as `attend(query, key, value)` in place of torch's kernel, on the whole
-            sequence of some heads. It excludes the four options above. A rank with no head does
-            not call it.
+            sequence of some heads. It excludes the four options above and the two below. A rank
+            with no head does not call it.
+        window: A query sees only keys that are less than this many positions away.
+        documents: Integers as [batch, size], the same on all ranks, which never fall along a row.
+            A query sees only keys with its own number.
 
     Returns:
         `query`'s shape, with `value`'s d.
@@ -58,8 +63,10 @@ def attention(
     checks.check_options(attn_mask, dropout_p, is_causal, scale, attend)
     sizes = checks.lengths("size", size, "query", query, name)
     key_sizes = checks.lengths("key_size", size if key_size is None else key_size, "key", key, name)
+    limits = checks.limits(window, documents, query, sizes, key_sizes, attend)
     heads, key_heads = checks.fix_heads(query, key, value)
     work = Work(name, heads, key_heads, sizes, key_sizes, is_causal, attend is None)
+    work.limits = limits
     mask = None if attn_mask is None else masks.own_heads(attn_mask, query, work)
 
     queries, keys, values = exchange.collect(query, key, value, work, key_size is None)
@@ -83,7 +90,7 @@ def attend_by_piece(
     scale: float | None,
 ) -> Tensor:
     pieces, is_zigzag = work.pieces_of(work.part), work.num_pieces > work.num_parts
-    if is_zigzag and (queries.is_cpu or mask is not None):
+    if is_zigzag and work.limits is None and (queries.is_cpu or mask is not None):
         # Under a mask a kernel computes the hidden scores too, and shorter pieces have fewer.
         pieces = [half for piece in pieces for half in _halves(*piece)]
     return attend_to(pieces, is_zigzag, queries, key, value, mask, work, dropout_p, scale)
@@ -105,6 +112,10 @@ def attend_to(
     runs = queries.split(lengths, 2) if len(pieces) > 1 else [queries]  # its derivative copies
     for (start, length), query in zip(pieces, runs, strict=True):
         own, seen = None if mask is None else masks.cut(mask, 2, start, length), [key, value]
+        if work.limits is not None:
+            options = start, work.is_causal, work.limits, dropout_p, scale, work.seed
+            results.append(spans.attend(query, key, value, own, *options))
+            continue
         if skips_later_keys and sum(work.sizes) <= key.size(2):
             seen = [each.narrow(2, 0, start + length) for each in seen]
             own = None if own is None else masks.cut(own, 3, 0, start + length)

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from fused_gather import _arguments, _groups
 from fused_gather._chunk import shard_extent
+from fused_gather._collectives.attention.documents import on_host
+from fused_gather._collectives.attention.spans import Limits
 from fused_gather._torch import names
 
 
@@ -70,6 +72,32 @@ def check_options(
             "attend takes the place of torch's kernel, so attn_mask, dropout_p, is_causal and "
             "scale would do nothing; apply them within attend"
         )
+
+
+def limits(
+    window: Any, documents: Any, query: Tensor, sizes: list[int], key_sizes: list[int], attend: Any
+) -> Limits | None:
+    if window is None and documents is None:
+        return None
+    if attend is not None:
+        raise ValueError(
+            "attend takes the place of torch's kernel, so window and documents would do nothing; "
+            "apply them within attend"
+        )
+    if window is not None and (window := _arguments.as_length("window", window)) < 1:
+        raise ValueError(f"window is {window}; pass 1 or more, or None for no limit")
+    if documents is None:
+        return Limits(window, None)
+    _arguments.check_tensor(documents)
+    shape = [query.size(0), sum(sizes)]
+    is_whole = documents.dim() == 2 and documents.size(1) == shape[1] == sum(key_sizes)
+    is_whole = is_whole and (documents.size(0) == shape[0] or documents.size(0) == 1)
+    if documents.is_floating_point() or documents.is_complex() or not is_whole:
+        raise ValueError(
+            f"documents is {documents.dtype}{list(documents.shape)}, for {shape[1]} queries and "
+            f"{sum(key_sizes)} keys; pass integers as {shape} on every rank, and as many keys"
+        )
+    return Limits(window, on_host(documents))
 
 
 def lengths(

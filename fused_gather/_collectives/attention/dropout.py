@@ -14,13 +14,13 @@ from fused_gather._collectives.own_draws import TAGS, next_seed, seeded
 
 
 @contextlib.contextmanager
-def _recording() -> Iterator[None]:
+def recording() -> Iterator[None]:
     """Autograd within an op, which no checkpoint around it sees."""
     with torch.inference_mode(False), saved_tensors_hooks(Tensor.detach, lambda saved: saved):
         yield
 
 
-def _leaves(tensors: Sequence[Any], learned: list[bool]) -> list[Any]:
+def leaves_of(tensors: Sequence[Any], learned: list[bool]) -> list[Any]:
     pairs = zip(tensors, learned, strict=True)
     return [each.detach().requires_grad_() if is_learned else each for each, is_learned in pairs]
 
@@ -54,14 +54,14 @@ def _forward(
 ) -> tuple[Tensor, Tensor]:
     seed = next_seed(query.device, rank)
     # As in the backward pass, since torch picks its kernel by what needs a gradient.
-    with seeded(query.device, seed), _recording() if any(learned) else contextlib.nullcontext():
-        leaves = _leaves([query, key, value, mask], learned)
+    with seeded(query.device, seed), recording() if any(learned) else contextlib.nullcontext():
+        leaves = leaves_of([query, key, value, mask], learned)
         result = kernels.attend(*leaves, start, dropout_p, scale)
     return result.detach().contiguous(), torch.tensor(seed, device="cpu")
 
 
 @_forward.register_fake
-def _(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+def fake_result(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     seed = torch.empty((), dtype=torch.int64, device="cpu")
     return query.new_empty(*query.shape[:3], value.size(3)), seed
 
@@ -78,15 +78,15 @@ def _backward(
     scale: float | None,
     learned: list[bool],
 ) -> list[Tensor]:
-    with seeded(grad.device, int(seed)), _recording():
-        leaves = _leaves(tensors, learned)
+    with seeded(grad.device, int(seed)), recording():
+        leaves = leaves_of(tensors, learned)
         result = kernels.attend(*leaves, start, dropout_p, scale)
         grads = torch.autograd.grad(result, list(itertools.compress(leaves, learned)), grad)
     return [each.clone(memory_format=torch.contiguous_format) for each in grads]
 
 
 @_backward.register_fake
-def _(grad: Tensor, seed: Tensor, tensors: list[Any], *options: Any) -> list[Tensor]:
+def fake_gradients(grad: Tensor, seed: Tensor, tensors: list[Any], *options: Any) -> list[Tensor]:
     return [each.new_empty(each.shape) for each in itertools.compress(tensors, options[-1])]
 
 

@@ -36,6 +36,9 @@ def attend(
             result = _lower_right(query, key, value, dropout_p, scale)
             if result is not None:
                 return result
+        if query.is_cpu and mask is None:  # its kernel reads a bias at any stride
+            bias = masks.causal_in_reverse(start, query, key)
+            return attend(query.flip(2), key, value, bias, None, dropout_p, scale).flip(2)
         mask = masks.with_causal(mask, start, query, key)
     if query.is_cuda and mask is not None:
         mask = masks.for_gpu(mask, key.size(2))

@@ -42,7 +42,18 @@ def for_gpu(mask: Tensor, num_keys: int) -> Tensor:
 def with_causal(mask: Tensor | None, start: int, query: Tensor, key: Tensor) -> Tensor:
     """For queries from that position on."""
     rows, columns = [torch.arange(each.size(2), device=query.device) for each in (query, key)]
-    is_seen = rows[:, None] + start >= columns
+    return within(mask, rows[:, None] + start >= columns)
+
+
+def causal_in_reverse(start: int, query: Tensor, key: Tensor) -> Tensor:
+    """A bias for those queries from the last to the first, whose rows overlap in memory."""
+    num_rows, num_keys = query.size(2), key.size(2)
+    is_hidden = torch.arange(num_rows + num_keys, device=query.device) >= start + num_rows
+    line = query.new_zeros(num_rows + num_keys).masked_fill(is_hidden, -torch.inf)
+    return line.as_strided((num_rows, num_keys), (1, 1))
+
+
+def within(mask: Tensor | None, is_seen: Tensor) -> Tensor:
     if mask is None:
         return is_seen
     return mask & is_seen if mask.dtype == torch.bool else torch.where(is_seen, mask, -torch.inf)

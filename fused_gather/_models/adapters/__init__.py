@@ -7,8 +7,8 @@ import wrapt
 
 from fused_gather import _patches
 from fused_gather._models import versions
-from fused_gather._models.adapters import accelerate, trainer, trl
-from fused_gather._patches.changes import Change, Rebind, Wrap
+from fused_gather._models.adapters import accelerate, masks, trainer, trl
+from fused_gather._patches.changes import Change, Entries, Rebind, Wrap
 from fused_gather._torch import Unsupported
 
 _ACCELERATOR, _TRAINER = "accelerate.accelerator:Accelerator", "transformers.trainer:Trainer"
@@ -24,6 +24,8 @@ PATCHES: list[Change] = [
     Wrap(f"{_TRAINER}.create_accelerator_and_postprocess", "self", trainer.after_accelerator),
     Wrap(f"{_TRAINER}.train", "self, ...", trainer.train),
     Wrap(f"{_TRAINER}._get_dataloader", "self, ...", trainer.make_loader),
+    Entries("transformers.masking_utils:AttentionMaskInterface._global_mapping",
+            {"sdpa": masks.describe}),
     Rebind("trl.trainer.utils:hash_module", "module", trl.hash_weights),
     Wrap("trl.kernels.chunked_logprob:ChunkedLogProbFunction.apply", "args, kwargs", trl.score),
 ]

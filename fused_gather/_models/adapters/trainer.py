@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from fused_gather._models import versions, weights
-from fused_gather._models.adapters import accelerate, trl
+from fused_gather._models.adapters import accelerate, transformers, trl
 from fused_gather._models.training import averaging, checkpoints
 from fused_gather._models.training.replicas import Replicas, grid_of
 
@@ -110,6 +110,8 @@ class _OfReplicas:
     lr_scheduler: Any
     accelerator: Any
     current_flos: float
+    label_smoother: Any
+    compute_loss_func: Any
 
     @property
     def _stock(self) -> Any:
@@ -143,17 +145,33 @@ class _OfReplicas:
         self.current_flos /= self.replicas.size  # it adds up the world's
         self._stock.store_flos()
 
-    def training_step(self, model: Any, *args: Any, **kwargs: Any) -> Any:
-        with accelerate.among(self.replicas), self.accelerator.leaving_terms(model):
-            return self._stock.training_step(model, *args, **kwargs)
+    def _without_logits(self, inputs: Any, step: str) -> Any:
+        """Unless the user's code, or TRL's, may read them."""
+        kinds = [x for x in type(self).__mro__ if not x.__module__.startswith(_KNOWN)]
+        is_read = any(name in vars(x) for x in (self, *kinds) for name in (step, "compute_loss"))
+        is_read = is_read or self.label_smoother is not None or self.compute_loss_func is not None
+        if is_read or "labels" not in inputs or not transformers.can_skip_logits(self.model):
+            return inputs
+        return {**inputs, "skip_logits": True}
 
-    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
+    def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        inputs = self._without_logits(inputs, "training_step")
+        with accelerate.among(self.replicas), self.accelerator.leaving_terms(model):
+            return self._stock.training_step(model, inputs, *args, **kwargs)
+
+    def prediction_step(
+        self, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
+    ) -> Any:
         """As in one process, a batch's loss is a mean over its own tokens."""
+        if prediction_loss_only:
+            inputs = self._without_logits(inputs, "prediction_step")
         before = self.args.average_tokens_across_devices
         self.args.average_tokens_across_devices = False
         try:
             with accelerate.among(self.replicas):
-                return self._stock.prediction_step(*args, **kwargs)
+                return self._stock.prediction_step(
+                    model, inputs, prediction_loss_only, *args, **kwargs
+                )
         finally:
             self.args.average_tokens_across_devices = before
 
@@ -234,7 +252,8 @@ class _OfReplicas:
         self._stock._load_best_model()
 
 
-_OUR_OWN = {"_stock", "replicas", "as_replicas"}
+_OUR_OWN = {"_stock", "replicas", "as_replicas", "_without_logits"}
+_KNOWN = "transformers.", "fused_gather."
 
 
 class _OfTrl(trl.Methods, _OfReplicas):

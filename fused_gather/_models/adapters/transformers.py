@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -17,6 +18,7 @@ from fused_gather._dtensor.scope import enter_in_forward, scopes_of
 from fused_gather._models import agreement, scope, versions, weights
 from fused_gather._models.engine import inputs, shards
 from fused_gather._models.engine.grid import Grid, replaced
+from fused_gather._models.logits import Deferred, computed, total_loss
 from fused_gather._models.rules import losses
 
 
@@ -89,6 +91,11 @@ def keep_logits_split(model: nn.Module) -> None:
             each.loss_function = functools.partial(_next_token_loss, each.loss_function)
 
 
+def can_skip_logits(model: Any) -> bool:
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    return getattr(vars(model).get("_loss_function"), "func", None) is _next_token_loss
+
+
 def _next_token_loss(
     original: Callable[..., Tensor],
     logits: Any,
@@ -101,7 +108,9 @@ def _next_token_loss(
 ) -> Tensor:
     """Transformers' loss, on this rank's positions. It would merge them with the batch."""
     grid = scope.active_grid()
-    if grid is None or shards.dims_of(logits, grid)[0] != 1 or logits.dim() != 3:
+    is_deferred = type(logits) is Deferred and logits.value is None
+    logits = logits if is_deferred else computed(logits)
+    if grid is None or not (is_deferred or _has_own_positions(logits, grid)):
         options = num_items_in_batch, ignore_index, shift_labels
         return original(logits, labels, vocab_size, *options, **kwargs)
     if shift_labels is None:
@@ -110,12 +119,20 @@ def _next_token_loss(
     losses.check_labels(shift_labels, vocab_size, ignore_index)
     if num_items_in_batch is None:
         num_items_in_batch = (shift_labels != ignore_index).sum()
+    if is_deferred:
+        shift_labels = shift_labels.reshape(logits.shape[:2])
+        total = inputs.unseen(total_loss, logits, shift_labels, ignore_index, grid)
+        return total / torch.as_tensor(num_items_in_batch, device=total.device)
     own = [
         inputs.unseen(_own_positions, x, grid)
         for x in (logits, shift_labels.reshape(logits.shape[:2]))
     ]
     term = original(own[0], None, vocab_size, num_items_in_batch, ignore_index, own[1], **kwargs)
     return inputs.unseen(all_reduce, term, grid.groups[0])
+
+
+def _has_own_positions(logits: Tensor, grid: Grid) -> bool:
+    return grid.sequence is not None and shards.dims_of(logits, grid)[0] == 1 and logits.dim() == 3
 
 
 def _own_positions(tensor: Tensor, grid: Grid) -> Tensor:

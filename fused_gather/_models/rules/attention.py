@@ -8,11 +8,13 @@ from torch import Tensor
 from fused_gather import _groups
 from fused_gather._collectives import attention
 from fused_gather._collectives.attention import checks, exchange, masks
+from fused_gather._collectives.attention.spans import Limits
 from fused_gather._collectives.attention.work import Work
 from fused_gather._collectives.gather import gather_ragged
 from fused_gather._models.engine import shards, split
 from fused_gather._models.engine.grid import Dims, Grid, replaced
 from fused_gather._models.engine.layouts import Layout
+from fused_gather._models.engine.masks import is_described
 from fused_gather._models.engine.shards import SHARED
 
 _HEADS, _POSITIONS = 1, 2
@@ -40,9 +42,19 @@ def attend(
     checks.check_shapes(query, key, value)
     checks.check_options(attn_mask, *options, None)
     checks.fix_heads(query, key, value)
+    limits, shape = None, (query.size(0), 1, query.size(2), key.size(2))
+    given: Any = attn_mask
+    if is_described(given) and given.shape == shape:
+        # A causal mask also decides how the ranks share the queries.
+        (first, last), ends = given.bounds.unbind(1), torch.arange(shape[2], device="cpu") + 1
+        sees_ahead = (last > first.maximum(ends)).any()
+        limits, attn_mask = Limits(None, given.bounds), given.kept
+        options = dropout_p, is_causal or not sees_ahead, scale
     if _POSITIONS in have:
-        return _by_positions(grid, have.index(_POSITIONS), [query, key, value], attn_mask, *options)
-    return _by_heads(grid, grid.axes[-1], [query, key, value], attn_mask, *options)
+        return _by_positions(
+            grid, have.index(_POSITIONS), [query, key, value], attn_mask, limits, *options
+        )
+    return _by_heads(grid, grid.axes[-1], [query, key, value], attn_mask, limits, *options)
 
 
 def _by_positions(
@@ -50,6 +62,7 @@ def _by_positions(
     axis: int,
     operands: list[Tensor],
     mask: Tensor | None,
+    limits: Limits | None,
     dropout_p: float,
     is_causal: bool,
     scale: float | None,
@@ -68,7 +81,7 @@ def _by_positions(
     sizes, key_sizes = grid.lengths(axis, size), grid.lengths(axis, key_size)
     own_heads, own_key_heads = checks.fix_heads(query, key, value)
     work = Work(grid.groups[axis], own_heads, own_key_heads, sizes, key_sizes, is_causal, True)
-    work.seed = grid.rank(grid.axes)
+    work.seed, work.limits = grid.rank(grid.axes), limits
     mask = None if mask is None else masks.own_heads(mask, query, work)
     query, key, value = exchange.collect(query, key, value, work, bool(size == key_size))
     if SHARED in wanted:
@@ -117,6 +130,7 @@ def _by_heads(
     axis: int,
     operands: list[Tensor],
     mask: Tensor | None,
+    limits: Limits | None,
     dropout_p: float,
     is_causal: bool,
     scale: float | None,
@@ -126,6 +140,7 @@ def _by_heads(
     is_even = heads % grid.size(axis) == 0
     sizes = [size] + [0] * (grid.size(axis) - 1) if is_even else grid.lengths(axis, size)
     work = Work(grid.groups[axis], heads, key_heads, sizes, [key_size], is_causal, True)
+    work.limits = limits
     mask = None if mask is None else masks.own_heads(shards.whole(mask, grid), operands[0], work)
     queries, keys, values, mask = checks.cast_operands(*_own(operands, work, axis, grid), mask)
     result = attention.attend_by_piece(queries, keys, values, mask, work, dropout_p, scale)

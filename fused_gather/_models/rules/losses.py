@@ -37,7 +37,7 @@ def cross_entropy(
     check_labels(target, input.size(1), ignore_index)
     own = shards.take(target, rows, grid)
     if 1 in dims:
-        losses = _over_classes(grid, dims.index(1), logits, input.size(1), own, label_smoothing)
+        losses = over_classes(grid, dims.index(1), logits, input.size(1), own, label_smoothing)
     else:
         options = None, None, ignore_index, None, "none", label_smoothing
         losses = F.cross_entropy(logits, own, *options)
@@ -55,18 +55,36 @@ def check_labels(labels: Tensor, num_classes: int, ignore_index: int) -> None:
     names.assert_async(is_valid.all(), "a label lies outside the vocabulary")
 
 
-def _over_classes(
+def over_classes(
     grid: Grid, axis: int, logits: Tensor, size: int, target: Tensor, smoothing: float
 ) -> Tensor:
     """Each rank sends two numbers for each token."""
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     rows, start = grid.extent(axis, size)
     own = (target - start).clamp(0, rows - 1)
-    picked = logits.gather(1, own[:, None])[:, 0].masked_fill(own != target - start, 0)
+    total, picked = _SumAndPick.apply(logits, own[:, None])
+    picked = picked.masked_fill(own != target - start, 0)
     if smoothing > 0:
         picked = picked * (1 - smoothing) + logits.sum(1) * (smoothing / size)
-    # Where all of a rank's classes are masked out, the gradient would be NaN.
-    logits = logits.clamp_min(torch.finfo(logits.dtype).min)
-    terms = torch.stack([logits.logsumexp(1), picked])[None]
+    terms = torch.stack([total, picked])[None]
     terms = gather_unpad(terms, 0, grid.size(axis), grid.groups[axis], grad="slice")
     return terms[:, 0].logsumexp(0) - terms[:, 1].sum(0)
+
+
+class _SumAndPick(torch.autograd.Function):
+    """Each row's `logsumexp`, and one of its logits. Their gradient takes one temporary."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
+        # Where all of a rank's classes are masked out, the gradient would be NaN.
+        total = logits.logsumexp(1).clamp_min(torch.finfo(logits.dtype).min)
+        ctx.save_for_backward(logits, index, total)
+        return total, logits.gather(1, index)[:, 0]
+
+    @staticmethod
+    def backward(ctx: Any, of_total: Tensor, of_picked: Tensor) -> tuple[Tensor, None]:
+        logits, index, total = ctx.saved_tensors
+        shares = (logits - total[:, None]).exp_()
+        # A second derivative reads them.
+        shares = shares.clone() if torch.is_grad_enabled() else shares
+        return shares.mul_(of_total[:, None]).scatter_add_(1, index, of_picked[:, None]), None
