@@ -5,6 +5,8 @@
 #include <torch/csrc/autograd/variable_info.h>
 #include <torch/csrc/dynamo/compiled_autograd.h>
 
+#include "ops/nodes.h"
+
 namespace fused_gather {
 namespace {
 
@@ -94,26 +96,6 @@ class Backward final : public torch::autograd::Node {
   VariableInfo result_;
 };
 
-// Torch 2.13 changed how nodes are held, and 2.14 added hooks for their creation.
-using NodePointer = decltype(torch::autograd::Edge::function);
-
-template <typename Pointer = NodePointer, typename... Args>
-Pointer make_node(const Args&... args) {
-  if constexpr (std::is_same_v<Pointer, std::shared_ptr<torch::autograd::Node>>) {
-    return Pointer(new Backward(args...), [](auto* node) { deleteNode(node); });
-  } else {
-    return c10::make_intrusive<Backward>(args...);
-  }
-}
-
-void attach(const auto& node, const at::Tensor& result) {
-  static_cast<Backward&>(*node).set_result(result);
-  torch::autograd::set_history(result, node);
-  if constexpr (requires { fire_node_creation_hooks(node); }) {
-    fire_node_creation_hooks(node);
-  }
-}
-
 } // namespace
 
 void autograd_kernel(
@@ -123,7 +105,7 @@ void autograd_kernel(
   const at::Tensor tangent = input._fw_grad(/*level=*/0);
   const auto arguments = tangent.defined() ? given.slice(1).vec() : std::vector<c10::IValue>();
   const NodePointer node = torch::autograd::compute_requires_grad(input)
-                               ? make_node(op, input, given.slice(1))
+                               ? make_node<Backward>(op, input, given.slice(1))
                                : NodePointer();
   {
     const at::AutoDispatchBelowAutograd below;
@@ -134,6 +116,7 @@ void autograd_kernel(
     return;
   }
   if (node) {
+    static_cast<Backward&>(*node).set_result(result);
     attach(node, result);
   }
   if (tangent.defined()) {

@@ -5,6 +5,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "ops/autograd.h"
+#include "ops/link.h"
 #include "ops/local.h"
 #include "plan/staging.h"
 #include "row_copy/launch.h"
@@ -140,6 +141,7 @@ PYBIND11_MODULE(_C, m) {
     direct::hooks = {check_interrupt, watch_group};
   });
   m.def("gather_unpad_if_plain", torch::wrap_pybind_function(gather_unpad_if_plain));
+  m.def("link", torch::wrap_pybind_function(fused_gather::link));
   m.def("transport_setting", torch::wrap_pybind_function(transport_setting));
   m.def("check_setting", torch::wrap_pybind_function(check_setting));
   m.def("member_of", blocking([](std::string_view name) {

@@ -122,6 +122,11 @@ def take_all(
     summed: list[tuple[int, int]] = []
     is_recorded = torch.is_grad_enabled()
     for tensor, dims in zip(tensors, wanted, strict=True):
+        # The usual weight under `context_parallel`.
+        is_replica = type(tensor) is nn.Parameter and grid.weights is None and dims[0] == SHARED
+        if is_replica and is_recorded and (term := sums.in_block(tensor, local, grid)) is not None:
+            pieces.append(term)
+            continue
         have, piece = dims_of(tensor, grid), None
         if is_recorded and grid.sequence is not None and have[0] is None:
             piece = _of_replica(tensor, dims[0], grid, in_place)

@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from fused_gather._dtensor import guards, scalars, second_derivatives, specs
 from fused_gather._models.engine.grid import Dims, Grid, placements_of
 from fused_gather._models.engine.layouts import Layout
+from fused_gather._native import native
 from fused_gather._torch import names
 
 
@@ -116,10 +117,11 @@ def _empty(shard: Tensor, layout: Layout, grid: Grid) -> Split:
 
 
 def wrap(shard: Tensor, layout: Layout, grid: Grid) -> Split:
-    if not (shard.requires_grad and torch.is_grad_enabled()):
-        return _empty(shard, layout, grid)
-    tensor = _Link.apply(shard, layout, grid)
-    tensor.is_linked = True
+    tensor = _empty(shard, layout, grid)
+    if shard.requires_grad and torch.is_grad_enabled():
+        # Only what bypasses the rules reaches this node.
+        native.link(tensor, shard, (_own_gradient, layout.dims, grid))
+        tensor.is_linked = True
     return tensor
 
 
@@ -183,19 +185,6 @@ def _own_gradient(grad: Any, dims: Dims, grid: Grid) -> Any:
     return grad.redistribute(placements=placements_of(dims)).to_local()
 
 
-class _Link(torch.autograd.Function):
-    """Only what bypasses the rules reaches this node."""
-
-    @staticmethod
-    def forward(ctx: Any, shard: Tensor, layout: Layout, grid: Grid) -> Split:
-        ctx.place, ctx.materialize_grads = (layout.dims, grid), False
-        return _empty(shard, layout, grid)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Any) -> tuple[Any, ...]:
-        return _own_gradient(grad, *ctx.place), None, None
-
-
 class _Relink(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Split, shard: Tensor) -> Split:
@@ -221,4 +210,7 @@ class _Adopt(torch.autograd.Function):
 
 
 def takes_any_gradient(node: Any) -> bool:
-    return getattr(node, "_forward_cls", None) in (_Link, _Relink)
+    return (
+        node.name() == "SplitBackward (fused_gather)"
+        or getattr(node, "_forward_cls", None) is _Relink
+    )

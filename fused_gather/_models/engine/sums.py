@@ -92,7 +92,7 @@ def in_block(weight: Tensor, local: Callable[[Tensor], Tensor], grid: Grid) -> T
     """The same for a weight of the block that is running."""
     if torch.compiler.is_compiling() or (block := _block.get()) is None:
         return None
-    if not isinstance(weight, nn.Parameter):
+    if type(weight) is Tensor:
         term, version = vars(weight).get(_TERM, (None, None))
         return term if version == weight._version else None
     if block.aliases is None:
@@ -145,7 +145,8 @@ def _aliases(
 ) -> Any:
     if not weights:
         return ()
-    bucket = _Bucket(weights, [local(each) for each in weights], grid, in_place)
+    pieces = [each if type(each) is nn.Parameter else local(each) for each in weights]
+    bucket = _Bucket(weights, pieces, grid, in_place)
     token = _Wait.apply(bucket, *bucket.pieces)
     # Autograd runs its nodes from the last to the first.
     latest, may_wait = _latest.get(), all([vars(x).get(_MAY_WAIT) == id(x) for x in weights])

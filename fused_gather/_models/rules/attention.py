@@ -78,12 +78,13 @@ def _by_positions(
     query, key, value = shards.take_all(operands, [wanted] * 3, grid)
     mask = None if mask is None else shards.take(mask, of_mask, grid)
     query, key, value, mask = checks.cast_operands(query, key, value, mask)
-    sizes, key_sizes = grid.lengths(axis, size), grid.lengths(axis, key_size)
+    sizes, is_square = grid.lengths(axis, size), bool(size == key_size)
+    key_sizes = sizes if is_square else grid.lengths(axis, key_size)
     own_heads, own_key_heads = checks.fix_heads(query, key, value)
     work = Work(grid.groups[axis], own_heads, own_key_heads, sizes, key_sizes, is_causal, True)
     work.seed, work.limits = grid.rank(grid.axes), limits
     mask = None if mask is None else masks.own_heads(mask, query, work)
-    query, key, value = exchange.collect(query, key, value, work, bool(size == key_size))
+    query, key, value = exchange.collect(query, key, value, work, is_square)
     if SHARED in wanted:
         result = _with_helpers(grid.groups[other], query, key, value, mask, work, dropout_p, scale)
     else:
