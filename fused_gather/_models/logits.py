@@ -37,6 +37,7 @@ class Deferred(Tensor):
     # The autocast of the head's call, and the logits once they are computed.
     precision: Any
     value: Tensor | None = None
+    is_recorded: bool
 
     @staticmethod
     def of(operands: tuple[Any, ...], steps: tuple[Any, ...], precision: Any) -> "Deferred":
@@ -48,7 +49,12 @@ class Deferred(Tensor):
         shape = *hidden.shape[:-1], weight.size(0)
         tensor = names.make_wrapper(Deferred, shape, dtype=probe.dtype, device=probe.device)
         tensor.operands, tensor.steps, tensor.precision = operands, steps, precision
+        tensor.is_recorded = torch.is_grad_enabled()
         return tensor
+
+    def is_pending(self) -> bool:
+        """Whether more can be put off, and still be recorded as it would be now."""
+        return self.value is None and self.is_recorded == torch.is_grad_enabled()
 
     def compute(self, *operands: Any) -> Tensor:
         with torch.autocast(**self.precision):
@@ -94,7 +100,7 @@ class _DeferHead(TorchFunctionMode):
                 return function(*args, **kwargs)
         is_alone = type(first) is Deferred and len(specs.tensors_in([args, kwargs])) == 1
         is_of_each = (row.rule is pointwise.apply or function in _CASTS) and not kwargs
-        if is_alone and is_of_each and first.value is None:
+        if is_alone and is_of_each and first.is_pending():
             steps = *first.steps, lambda x: function(x, *args[1:])
             return Deferred.of(first.operands, steps, first.precision)
         return wholes.call_with(computed, function, args, kwargs)
@@ -111,7 +117,8 @@ def computed(tensor: Any) -> Any:
         return tensor
     if tensor.value is None:
         fallback.say_once("computes all logits despite skip_logits, since this line reads them")
-        tensor.value = tensor.compute(*tensor.operands)
+        with torch.set_grad_enabled(tensor.is_recorded):
+            tensor.value = tensor.compute(*tensor.operands)
     return tensor.value
 
 

@@ -83,6 +83,16 @@ def test_any_other_use_computes_them_and_is_logged(world, call):
         models[0](input_ids=text(2, 5, world.device)["labels"], skip_logits=True)
 
 
+@each_call
+@on_ranks(2, paths=PATHS)
+def test_a_metric_that_reads_them_without_a_gradient_leaves_the_loss_its_own(world, call):
+    models, seen = both(world, call, tiny("llama", use_cache=False)), []
+    for each in models:
+        each.lm_head.register_forward_hook(torch.no_grad()(lambda _, __, x: seen.append(x * 2)))
+    check(*models, text(2, 13, world.device))
+    assert_near(*seen)
+
+
 @pytest.mark.slow
 @each_call
 @on_ranks(2, paths=("staged",))

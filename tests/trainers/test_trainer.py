@@ -297,11 +297,21 @@ def test_resuming_under_another_split(world, tmp_path, first, second):
     check_resuming(world, tmp_path, first, second)
 
 
-@layouts("tp2", "cp2")
-@on_ranks(2, paths=("cuda",))
+@layouts("tp2", slow=["cp2"])
+@on_ranks(2, paths=PATHS)
 def test_resuming_with_a_scaler(world, layout, tmp_path):
-    """The first steps overflow, so a scaler that started anew would skip others."""
-    check_resuming(world, tmp_path, layout, layout, fp16=True)
+    """Accelerate makes none for the CPU. This one doubles its scale in each step."""
+    found = []
+    for checkpoint in (None, str(tmp_path / "checkpoint-2")):
+        with launched(world):
+            model = layout.split(world, llama())
+            trainer = make(world, tmp_path, model, save_steps=2, max_grad_norm=0)
+            scaler = torch.amp.GradScaler(world.device, 4.0, growth_interval=1)
+            trainer.accelerator.scaler = scaler
+            trainer.train(checkpoint)
+            found.append(outcome(trainer))
+            assert scaler.get_scale() == 32
+    assert_same(*found, ignored=("train_loss",))
 
 
 @pytest.mark.core

@@ -8,7 +8,6 @@ import contextlib
 import contextvars
 import functools
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from torch import Tensor, nn
 
 from fused_gather._collectives.gather import gather_ragged
 from fused_gather._models import agreement, holders, versions, weights
+from fused_gather._models.adapters import accelerate_checkpoints
 from fused_gather._models.training import averaging, checkpoints
 from fused_gather._models.training.replicas import Replicas, grid_of
 
@@ -144,14 +144,12 @@ def _check(accelerator: Any, model: nn.Module, device_type: str) -> None:
         )
 
 
-class _OfReplicas:
+class _OfReplicas(accelerate_checkpoints.Methods):
     """The methods that such an `Accelerator` gets."""
 
     replicas: Replicas
     averagers: dict[nn.Module, averaging.Averager]
     dataloader_config: Any
-    _optimizers: list[Any]
-    _models: list[Any]
 
     @property
     def _stock(self) -> Any:
@@ -222,53 +220,3 @@ class _OfReplicas:
             for each in self._averagers_of(*models):
                 stack.enter_context(each.leaving_terms())
             yield
-
-    def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
-        """Only `save_state` passes `unwrap=False`, and it saves the shards."""
-        state = self._stock.get_state_dict(model, unwrap)
-        if not unwrap or grid_of(model) is None:
-            return state
-        return weights.gather_state(state, self._stock.is_local_main_process)
-
-    def save_state(self, *args: Any, **kwargs: Any) -> Any:
-        def save(models: list[Any], states: list[Any], folder: str) -> None:
-            # The user's own hooks have taken out what they saved.
-            for at, model in reversed(list(enumerate(models[: len(states)]))):
-                if grid_of(model) is not None:
-                    checkpoints.save_model(Path(folder, f"split_model_{at}"), model)
-                    del states[at]
-            for name, *pair in optimizers:
-                checkpoints.save_optimizer(Path(folder, name), *pair)
-
-        with self._own_optimizers() as optimizers, self._stock.register_save_state_pre_hook(save):
-            folder = self._stock.save_state(*args, **kwargs)
-        dist.barrier()
-        return folder
-
-    def load_state(self, *args: Any, **kwargs: Any) -> Any:
-        def load(models: list[Any], folder: str) -> None:
-            for at, model in reversed(list(enumerate(models))):
-                if grid_of(model) is not None:
-                    checkpoints.load_model(Path(folder, f"split_model_{at}"), models.pop(at))
-            for name, *pair in optimizers:
-                checkpoints.load_optimizer(Path(folder, name), *pair)
-
-        with self._own_optimizers() as optimizers, self._stock.register_load_state_pre_hook(load):
-            return self._stock.load_state(*args, **kwargs)
-
-    @contextlib.contextmanager
-    def _own_optimizers(self) -> Iterator[list[Any]]:
-        """Hides those of split models from Accelerate, which would save one rank's part."""
-        every, own = self._optimizers, []
-        for at, optimizer in enumerate(every):
-            held = {id(each) for group in optimizer.param_groups for each in group["params"]}
-            for model in filter(grid_of, self._models):
-                checkpoints.reshard(model)
-                if not held.isdisjoint(map(id, model.parameters())):
-                    own.append((f"split_optimizer_{at}", model, optimizer))
-                    break
-        self._optimizers = [each for each in every if all(each is not x[2] for x in own)]
-        try:
-            yield own
-        finally:
-            self._optimizers = every

@@ -1,22 +1,18 @@
 """Transformers' `Trainer`, and so TRL's, with an `Accelerator` that has a split model.
 
-That accelerator does most of the work. What is left is where `Trainer` counts the ranks itself,
-and its checkpoints.
+That accelerator does most of the work. What is left is where `Trainer` counts the ranks itself.
 """
 
 import contextlib
 import copy
-import functools
 import types
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from fused_gather._models import versions, weights
-from fused_gather._models.adapters import accelerate, transformers, trl
+from fused_gather._models.adapters import accelerate, trainer_checkpoints, transformers, trl
 from fused_gather._models.training import averaging, checkpoints
 from fused_gather._models.training.replicas import Replicas, grid_of
 
@@ -70,7 +66,8 @@ def _adopt(trainer: Any) -> bool:
     if not hasattr(trainer.accelerator, "replicas"):
         return False
     if not isinstance(trainer, _OfReplicas):
-        for name in filter(lambda x: x[1] != "_", vars(_OfReplicas).keys() - _OUR_OWN):
+        own = vars(_OfReplicas) | vars(trainer_checkpoints.Methods)
+        for name in filter(lambda x: x[1] != "_", own.keys() - _OUR_OWN):
             versions.require(trainer, name, "train a split model")
         for package in ("transformers", "trl")[: 1 + trl.is_trainer(trainer)]:
             versions.require_patches(package)
@@ -101,13 +98,9 @@ def _check(args: Any) -> None:
             raise ValueError(f"{name}=True cannot serve a split model: {reason}; leave it out")
 
 
-class _OfReplicas:
+class _OfReplicas(trainer_checkpoints.Methods):
     """The methods that such a `Trainer` gets."""
 
-    args: Any
-    model: Any
-    optimizer: Any
-    lr_scheduler: Any
     accelerator: Any
     current_flos: float
     label_smoother: Any
@@ -150,7 +143,7 @@ class _OfReplicas:
         kinds = [x for x in type(self).__mro__ if not x.__module__.startswith(_KNOWN)]
         is_read = any(name in vars(x) for x in (self, *kinds) for name in (step, "compute_loss"))
         is_read = is_read or self.label_smoother is not None or self.compute_loss_func is not None
-        if is_read or "labels" not in inputs or not transformers.can_skip_logits(self.model):
+        if is_read or inputs.get("labels") is None or not transformers.can_skip_logits(self.model):
             return inputs
         return {**inputs, "skip_logits": True}
 
@@ -175,84 +168,8 @@ class _OfReplicas:
         finally:
             self.args.average_tokens_across_devices = before
 
-    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
-        if state_dict is None and not hasattr(self.model, "peft_config"):  # peft gathers its own
-            state_dict = weights.gather_state(self.model.state_dict(), self.args.should_save)
-        before = self.is_distributed_loading_by_transformers
-        self.is_distributed_loading_by_transformers: bool = True  # all ranks then take part
-        try:
-            self._stock._save(output_dir, state_dict)
-        finally:
-            self.is_distributed_loading_by_transformers = before
 
-    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        model = self.model
-        # It would rename some families' weights, which only `from_pretrained` can read, whole.
-        if is_renamed := hasattr(type(model), "gather_sharded_state_dict_for_save"):
-            save = functools.partial(model.save_pretrained, save_original_format=False)
-            model.save_pretrained = save
-        try:
-            self._stock._save_checkpoint(*args, **kwargs)
-        finally:
-            if is_renamed:
-                del model.save_pretrained
-        dist.barrier()  # any rank may read it next
-
-    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        samples = self.get_total_train_batch_size(self.args)
-        more = {"samples_per_step": samples}
-        checkpoints.save_optimizer(
-            Path(output_dir, "optimizer"), self.model, self.optimizer, **more
-        )
-        if self.args.should_save:
-            torch.save(self.lr_scheduler.state_dict(), Path(output_dir, "scheduler.pt"))
-
-    def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
-        folder, saved = Path(checkpoint), {}
-        if checkpoints.is_saved(folder / "optimizer"):
-            saved = checkpoints.load_optimizer(folder / "optimizer", self.model, self.optimizer)
-        elif (folder / "optimizer.pt").exists():
-            checkpoints.load_unsplit_optimizer(folder / "optimizer.pt", self.optimizer)
-        if (folder / "scheduler.pt").exists():
-            saved["schedule"] = torch.load(folder / "scheduler.pt", weights_only=True)
-        if "schedule" in saved:  # format 4 has it beside the optimizer, without its empty parts
-            self.lr_scheduler.load_state_dict(self.lr_scheduler.state_dict() | saved["schedule"])
-        samples = self.get_total_train_batch_size(self.args)
-        if saved.get("samples_per_step", samples) != samples and not self.args.ignore_data_skip:
-            raise ValueError(
-                f"{folder} took {saved['samples_per_step']} samples in a step, and this run takes "
-                f"{samples}, so it would resume at another place in the data; adjust the batch "
-                "size or gradient_accumulation_steps, or pass ignore_data_skip=True"
-            )
-
-    def _save_rng_state(self, output_dir: str) -> None:
-        if self.replicas.is_first_of_mesh:
-            with self.as_replicas():
-                self._stock._save_rng_state(output_dir)
-
-    def _load_rng_state(self, checkpoint: str) -> None:
-        """Further replicas take the earlier ones' states in turn. One alone has no index."""
-        count = len(list(Path(checkpoint).glob("rng_state_*.pth"))) or 1
-        with self.as_replicas(num_processes=count, process_index=self.replicas.index % count):
-            self._stock._load_rng_state(checkpoint)
-
-    def _load_from_checkpoint(self, checkpoint: str, *args: Any, **kwargs: Any) -> None:
-        self._skipped_weights = False
-        self._stock._load_from_checkpoint(checkpoint, *args, **kwargs)
-        if self._skipped_weights and hasattr(self.model, "from_pretrained"):  # renamed ones
-            whole = self.model.from_pretrained(checkpoint, dtype=self.model.dtype)
-            self.model.load_state_dict(whole.state_dict())
-
-    def _issue_warnings_after_load(self, result: Any) -> None:
-        self._skipped_weights = bool(result.missing_keys and result.unexpected_keys)
-        self._stock._issue_warnings_after_load(result)
-
-    def _load_best_model(self) -> None:
-        checkpoints.reshard(self.model)
-        self._stock._load_best_model()
-
-
-_OUR_OWN = {"_stock", "replicas", "as_replicas", "_without_logits"}
+_OUR_OWN = {"_stock", "_next", "replicas", "as_replicas", "_without_logits"}
 _KNOWN = "transformers.", "fused_gather."
 
 

@@ -108,7 +108,7 @@ def _next_token_loss(
 ) -> Tensor:
     """Transformers' loss, on this rank's positions. It would merge them with the batch."""
     grid = scope.active_grid()
-    is_deferred = type(logits) is Deferred and logits.value is None
+    is_deferred = type(logits) is Deferred and logits.is_pending()
     logits = logits if is_deferred else computed(logits)
     if grid is None or not (is_deferred or _has_own_positions(logits, grid)):
         options = num_items_in_batch, ignore_index, shift_labels
