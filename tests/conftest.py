@@ -9,6 +9,7 @@ os.environ.update(
     GLOO_SOCKET_IFNAME="lo",
     NCCL_SOCKET_IFNAME="lo",
     TORCHINDUCTOR_COMPILE_THREADS="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
     # Otherwise each new rank spends ten seconds trying out the compiler.
     TORCHINDUCTOR_VEC_ISA_OK="1",
 )

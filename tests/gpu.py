@@ -73,7 +73,7 @@ STAGES = {
             tests("context-parallel-4", "context_parallel", 4, 150),
             tests("tensor-parallel-4", "tensor_parallel", 4, 150),
             tests("attention-2", "test_attention.py", 2, 150),
-            tests("long", "test_spans.py test_masks.py test_logits.py", 2, 150),
+            tests("long", "test_spans.py test_masks.py test_logits.py", seconds=150),
             tests("sums", "test_sums.py", seconds=150),
             tests("trainer-2", "test_trainer.py test_accelerate.py", 2, 150),
             tests("trainer-4", "test_trainer.py test_accelerate.py", 4, 150),

@@ -45,7 +45,7 @@ def check_limits(world, heads, size, window, documents, run=attention, **options
 
 
 @pytest.mark.core
-@on_ranks(2, 3, paths=PATHS)
+@on_ranks(2, slow=[3], paths=PATHS)
 def test_any_window_and_any_documents(world):
     draw = random.Random(0)
     with small_tiles():

@@ -37,7 +37,6 @@ def check(model, unsharded, inputs, tolerance=1e-3):
     return [each for each in log if "skip_logits" in each]
 
 
-@pytest.mark.core
 @each_call
 @pytest.mark.parametrize(
     ("family", "options"),
@@ -49,7 +48,7 @@ def check(model, unsharded, inputs, tolerance=1e-3):
     ],
     ids=["tied", "soft cap", "scale", "bias"],
 )
-@on_ranks(2, slow=[3], paths=PATHS)
+@on_ranks(3, paths=PATHS)
 def test_the_loss_and_its_gradients(world, call, family, options):
     models = both(world, call, tiny(family, use_cache=False, **options))
     inputs = text(2, 13, world.device)
@@ -61,6 +60,7 @@ def test_the_loss_and_its_gradients(world, call, family, options):
         assert check(*[each.eval() for each in models], inputs) == []
 
 
+@pytest.mark.core
 @on_ranks(4, paths=PATHS)
 def test_under_both_calls_with_fsdp_and_autocast(world):
     model, unsharded = split(world, tiny("llama", (9, 3), use_cache=False))

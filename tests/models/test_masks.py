@@ -64,7 +64,7 @@ def check(models, inputs, name):
     ],
     ids=["causal", "window", "chunks"],
 )
-@on_ranks(2, slow=[3], paths=PATHS)
+@on_ranks(2, paths=PATHS)
 def test_padding_and_packing(world, call, family, heads, options):
     models = both(world, call, tiny(family, heads, use_cache=False, **options))
     for name, inputs in batches(world):

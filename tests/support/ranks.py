@@ -27,6 +27,7 @@ from tests.stand_in import library
 PRELOADED = [
     *("tests.support.warm_up", "fused_gather", "pytest", "torch.distributed.fsdp"),
     *("transformers.models.llama.modeling_llama", "diffusers.models.transformers.transformer_flux"),
+    "trl.trainer.sft_trainer",
 ]
 multiprocessing.set_forkserver_preload(PRELOADED)
 TIMEOUT_SECONDS = 600

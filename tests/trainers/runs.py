@@ -74,7 +74,7 @@ def launched(world, is_alone=False):
     told = {"RANK": world.rank, "WORLD_SIZE": world.size, "LOCAL_RANK": local}
     told |= {"LOCAL_WORLD_SIZE": world.size, "MASTER_ADDR": "127.0.0.1"}
     told = {} if is_alone else {key: str(value) for key, value in told.items()}
-    told |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "TQDM_DISABLE": "1"}
+    told |= {"HF_HUB_OFFLINE": "1", "TQDM_DISABLE": "1"}
     with mock.patch.dict(os.environ, told):
         try:
             yield

@@ -95,16 +95,28 @@ def test_the_other_ranks_are_replicas(world, layout, tmp_path):
             "activation_checkpointing": True,
             "activation_checkpointing_kwargs": {"use_reentrant": True},
         },
-        {"torch_compile": True, "torch_compile_backend": "aot_eager", "eval_steps": 9},
         {"label_smoothing_factor": 0.1, "include_num_input_tokens_seen": "non_padding"},
         {"optim": "adafactor", "load_best_model_at_end": True, "save_steps": 1},
     ],
-    ids=["reentrant", "compiled", "own loss", "best model"],
+    ids=["reentrant", "own loss", "best model"],
 )
 @layouts("cp2", "tp2")
 @on_ranks(2, paths=("staged",))
 def test_other_arguments(world, layout, tmp_path, options):
     check_training(world, layout, tmp_path, **options)
+
+
+@slow
+@on_ranks(2, paths=("staged",))
+def test_under_torch_compile(world, tmp_path):
+    def run(split, _):
+        options = {"torch_compile_backend": "aot_eager", "save_strategy": "no"}
+        rows = [dict.fromkeys(("input_ids", "labels"), each[:3] * 3) for each in token_rows(32)]
+        trainer = make(world, tmp_path, split(llama(num_hidden_layers=1)), rows, **options)
+        trainer.train()
+        return trainer
+
+    compare(world, Layout("cp2"), run)
 
 
 class Stream(torch.utils.data.IterableDataset):

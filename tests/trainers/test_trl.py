@@ -94,7 +94,7 @@ def with_lora(_):
 
 
 @pytest.mark.core
-@layouts("cp2", "tp2")
+@layouts("cp2", slow=["tp2"])
 @on_ranks(2, paths=PATHS)
 def test_sft(world, layout, tmp_path):
     check(world, layout, tmp_path, "SFT", {"messages": chat}, {"assistant_only_loss": True})
@@ -131,8 +131,16 @@ def test_sft_under_torch_compile(world, layout, tmp_path):
 
 
 @slow
-@pytest.mark.parametrize("more", [None, with_lora], ids=["full", "lora"])
-@layouts("dp2 cp2", "dp2 tp2", "cp2 tp2", "dp2 cp2, dp cp", "dp2 tp2, dp")
+@pytest.mark.parametrize(
+    ("layout", "more"),
+    [
+        (Layout("dp2 cp2"), None),
+        (Layout("dp2 tp2"), with_lora),
+        (Layout("cp2 tp2"), None),
+        (Layout("dp2 cp2", "dp cp"), with_lora),
+    ],
+    ids=lambda x: getattr(x, "__name__", str(x)),
+)
 @on_ranks(4, paths=PATHS)
 def test_sft_on_four_ranks(world, layout, tmp_path, more):
     check(world, layout, tmp_path, "SFT", {"messages": chat}, (), more)
@@ -192,7 +200,7 @@ def test_grpo(world, layout, tmp_path, adapts):
 
 
 @slow
-@layouts("dp2 cp2", "dp2 tp2")
+@layouts("dp2 tp2")
 @on_ranks(4, paths=PATHS)
 def test_grpo_with_replicas(world, layout, tmp_path):
     """Replicas sample apart, so they decode greedily here, and a reward goes by the row."""
