@@ -38,7 +38,6 @@ def size_of(module):
     return sum(each.numel() for each in module.parameters())
 
 
-@pytest.mark.core
 @pytest.mark.parametrize("family", ["llama", "gemma2", "mixtral"])
 @pytest.mark.parametrize("is_reentrant", [None, False, True])
 @on_ranks(2, paths=PATHS)
@@ -55,6 +54,7 @@ def test_a_block_takes_one_sum(world, family, is_reentrant):
     assert sorted(sent.sizes) == sorted(blocks + others)
 
 
+@pytest.mark.core
 @on_ranks(2, paths=PATHS)
 def test_a_sum_is_awaited_a_block_later_and_before_the_hooks(world):
     events = []
