@@ -125,6 +125,7 @@ def _check(model: nn.Module, mesh: DeviceMesh, splits_weights: bool) -> Grid:
     if mesh.ndim != 1:
         raise ValueError(f"the mesh has {mesh.ndim} dims; pass one of them, as mesh[name]")
     _groups.name_of(mesh)  # raises outside the mesh
+    adapters.watch_imports()
     transformers.check_attention(model)
     experts.check_version(model)
     entries = [each for module in model.modules() for each in scopes_of(module)]
@@ -168,7 +169,6 @@ def _install(
     transformers.keep_logits_split(model)
     transformers.gather_to_save(model)
     kernels.give_plain_tensors(model)
-    adapters.watch_imports()
     modules.hide_from_dynamo()
     model_meshes.add(grid.mesh)
     shared, common = scope.ModelScope(grid), agreement.Agreement(model, grid)

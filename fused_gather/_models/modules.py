@@ -15,7 +15,7 @@ from fused_gather import _patches, _switch
 from fused_gather._dtensor.scope import name_of_forward
 from fused_gather._models import logits
 from fused_gather._models.agreement import Agreement
-from fused_gather._models.engine import columns, inputs, outputs, shards, sums
+from fused_gather._models.engine import columns, inputs, masks, outputs, shards, sums
 from fused_gather._models.engine.grid import Grid, replaced
 from fused_gather._models.engine.split import Split
 from fused_gather._models.rules import layers
@@ -70,6 +70,8 @@ class Entry:
         elif names.dynamo_callback() is not None:
             # From the start, or a checkpoint would compute again in another way than it did.
             grid.meets_compiled_code = True
+        if not torch.compiler.is_compiling():
+            self.scope.of_this_call.clear()
         self.agreement.before_call(module, args, kwargs)
         result = self.scope.run(forward, *args, **kwargs)
         has_loss = module.training and kwargs.get("labels") is not None
@@ -237,6 +239,8 @@ def hide_from_dynamo() -> None:
     """Between two graphs it would compile each of these as a function of its own."""
     inputs.hide_from_dynamo()
     sums.hide_from_dynamo()
+    torch.compiler.allow_in_graph(masks.described)
+    compiler.never_compile(masks.Described.__torch_dispatch__.__func__)  # type: ignore[attr-defined]
     compiler.never_compile(Split.__torch_function__, Agreement.before_call, outputs.made_whole)
     compiler.never_compile(_Products.__torch_function__, _Products.__init__, _is_ready)
     compiler.never_compile(ModelScope.__torch_function__, ModelScope.is_entered)

@@ -11,11 +11,11 @@ from fused_gather._dtensor import functions as own_functions
 from fused_gather._dtensor import second_derivatives, specs
 from fused_gather._dtensor.scope import Scope, map_tensors
 from fused_gather._models import rules
-from fused_gather._models.engine import functions, gradients, layouts, shards, split, sums
+from fused_gather._models.engine import functions, gradients, layouts, masks, shards, split, sums
 from fused_gather._models.engine.grid import Grid
 from fused_gather._models.engine.split import Split
-from fused_gather._models.rules import autograd, pointwise, wholes
-from fused_gather._torch import compiler, names
+from fused_gather._models.rules import autograd, layers, pointwise, wholes
+from fused_gather._torch import names
 
 _ATTENTION = F.scaled_dot_product_attention
 _HOLD_NO_DTENSOR = {Tensor, torch.nn.Parameter, int, float, bool, type(None), torch.dtype}
@@ -27,8 +27,8 @@ class ModelScope(Scope):
         self.grid, grid.scope = grid, self
         # Whether autograd has nodes that no rule made. Only then does a call walk its graph.
         self._has_foreign_nodes = False
-        # The model of the latest outermost call in eager mode.
-        self.model: Any = lambda: None
+        # What its layers share until the next outermost call, and so with a checkpoint's repeat.
+        self.of_this_call: dict[Any, Any] = {}
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -93,6 +93,8 @@ class ModelScope(Scope):
         """The scope is off meanwhile."""
         is_traced = torch.compiler.is_compiling()
         row = rules.ROWS[rules.index_of(function)] if is_traced else rules.row_of(function)
+        if row.is_write and args and torch.compiler.is_dynamo_compiling():
+            masks.check_write(args[0])
         return self._dispatch(row, function, args, kwargs)
 
     def _dispatch(self, row: rules.Row, function: Any, args: Any, kwargs: Any) -> Any:
@@ -111,6 +113,8 @@ class ModelScope(Scope):
             if result is not tensors[0]:
                 gradients.mark(result)
             return result
+        if function is F.embedding and layers.is_long_sequence(grid, tensors[0]):
+            is_plain = False
         if is_plain and not (function is _ATTENTION and grid.weights):
             if row.is_of_the_object or not is_recorded:
                 return function(*args, **kwargs)
@@ -172,9 +176,6 @@ class ModelScope(Scope):
             if type(each) is ModelScope and each.grid.groups == self.grid.groups:
                 return True
         return False
-
-    def has_compiled_parts(self) -> bool:
-        return any(map(compiler.is_compiled, self.model().modules()))
 
     def for_later(self, function: Any) -> Any:
         return sums.in_this_block(super().for_later(function))

@@ -28,11 +28,6 @@ def is_exporting() -> bool:
     return torch.compiler.is_exporting()
 
 
-def is_compiled(module: Any) -> bool:
-    forward = vars(module).get("forward")
-    return module._compiled_call_impl is not None or hasattr(forward, "_torchdynamo_orig_callable")
-
-
 def as_one_op(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Dynamo sees the function as one op, which is traced below it."""
 
@@ -68,6 +63,30 @@ def _find_answer(frame: Any) -> None:
 @torch.compiler.assume_constant_result
 def _take_answer() -> Any:
     return _answers.pop()
+
+
+def look_into(function: Any) -> tuple[str, str, dict[str, Any]]:
+    """A function's file, qualified name and closure, also if Dynamo is tracing its maker."""
+    if not torch.compiler.is_dynamo_compiling():
+        held = dict(inspect.getclosurevars(function).nonlocals)
+        return function.__code__.co_filename, function.__qualname__, held
+    cells: Any = None
+    names.comptime(_find_closure)
+    file, name, variables = _take_answer()
+    if cells is None:
+        cells = [each.cell_contents for each in function.__closure__] if variables else []
+    return file, name, dict(zip(variables, cells, strict=True))
+
+
+def _find_closure(frame: Any) -> None:
+    tracer = frame._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    function = tracer.symbolic_locals["function"].realize()
+    code, is_new = function.get_code(), hasattr(function, "fn_name")
+    name = function.fn_name.as_python_constant() if is_new else function.fn.__qualname__
+    _answers.append((code.co_filename, name, code.co_freevars))
+    if is_new and (closure := function.closure) is not None:
+        contents = [tracer.output.side_effects.load_cell(each) for each in closure.items]
+        tracer.symbolic_locals["cells"] = type(closure)(contents)
 
 
 def restart_trace() -> NoReturn:

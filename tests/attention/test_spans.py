@@ -12,7 +12,7 @@ from torch._dynamo.utils import counters
 from torch.testing import assert_close
 
 from fused_gather import attention
-from fused_gather._collectives.attention import spans
+from fused_gather._collectives.attention import tiles
 from tests.attention.test_attention import check, own, total
 from tests.support.errors import assert_group_works, assert_says, error_of
 from tests.support.gpu_kernels import gpu_branches
@@ -23,7 +23,7 @@ PATHS = "staged", "cuda"
 
 
 def small_tiles():
-    return mock.patch.multiple(spans, _ROWS_ON_CPU=16, _ROWS_ON_GPU=16)
+    return mock.patch.multiple(tiles, _ROWS_ON_CPU=16, _ROWS_ON_GPU=16)
 
 
 def documents_of(world, batch, size, seed, rate=0.15):

@@ -1,13 +1,16 @@
 """Transformers' masks as descriptions, beside the unsplit model with the whole mask."""
 
 import contextlib
+import itertools
 from unittest import mock
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from fused_gather._collectives.attention import spans
-from fused_gather._models.adapters import masks
+from fused_gather import context_parallel, tensor_parallel
+from fused_gather._collectives.attention import tiles
+from fused_gather._models.engine import grid
 from tests.models.families import (
     assert_near,
     both,
@@ -18,6 +21,7 @@ from tests.models.families import (
     tiny,
 )
 from tests.models.test_two_dims import split
+from tests.support.compiling import one_graph_after
 from tests.support.models import Tensors
 from tests.support.world import on_ranks
 
@@ -26,11 +30,11 @@ PATHS = "staged", "cuda"
 
 @contextlib.contextmanager
 def at_any_length():
-    """Yields the calls of the kernel on spans."""
+    """Yields the plans of tiles, which a compiled graph makes too."""
     with (
-        mock.patch.object(masks, "_SHORTEST", 2),
-        mock.patch.multiple(spans, _ROWS_ON_CPU=16, _ROWS_ON_GPU=16),
-        mock.patch.object(spans, "attend", wraps=spans.attend) as attend,
+        mock.patch.object(grid, "_SHORTEST_LONG", 2),
+        mock.patch.multiple(tiles, _ROWS_ON_CPU=16, _ROWS_ON_GPU=16),
+        mock.patch.object(tiles, "plan", wraps=tiles.plan) as attend,
     ):
         yield attend
 
@@ -83,8 +87,6 @@ def test_under_both_calls_with_checkpoints(world, is_reentrant):
 
 @on_ranks(2, paths=PATHS)
 def test_an_encoder_and_a_prompt(world):
-    from fused_gather import context_parallel
-
     inputs = dict(batches(world))
     check(both(world, context_parallel, tiny("bert", head="ForMaskedLM")), inputs["right"], "bert")
     models = [each.eval() for each in both(world, context_parallel, tiny("llama"))]
@@ -120,8 +122,6 @@ class Attends(torch.nn.Module):
 def test_images_that_attend_both_ways_and_masks_that_cannot_be_described(world):
     from transformers.masking_utils import create_causal_mask
 
-    from fused_gather import context_parallel
-
     def lines(use=lambda mask: mask, **options):
         def make(config, x):
             return create_causal_mask(config, x, None, None, **options)
@@ -134,20 +134,60 @@ def test_images_that_attend_both_ways_and_masks_that_cannot_be_described(world):
 
     images = torch.tensor([[-1] * 3 + [0] * 9 + [-1] * 5 + [1] * 20], device=world.device)
     assert lines(block_sequence_ids=images) == ""
-    assert "blockwise_overlay" in lines(block_sequence_ids=images.clamp(max=0))
+    assert lines(block_sequence_ids=images.clamp(max=0)) == ""
     assert "test_images" in lines(or_mask_function=lambda b, h, q, k: k % 7 == 0)
     assert "own code" in lines(lambda mask: mask.flip(2), block_sequence_ids=images)
     assert "own code" in lines(lambda mask: mask.fill_(True), block_sequence_ids=images)
 
 
+@pytest.mark.core
+@pytest.mark.parametrize(
+    ("call", "part", "backend"),
+    [
+        (context_parallel, "model", "aot_eager"),
+        pytest.param(tensor_parallel, "block", "aot_eager", marks=pytest.mark.slow),
+        pytest.param(context_parallel, "checkpoint", "inductor", marks=pytest.mark.slow),
+    ],
+)
+@on_ranks(2, paths=PATHS)
+def test_compiled_code_takes_new_documents_and_lengths_in_one_graph(world, call, part, backend):
+    base = tiny("mistral", (3, 1), use_cache=False, num_hidden_layers=1)
+    model, unsharded = both(world, call, base)
+    if part == "checkpoint":
+        model.gradient_checkpointing_enable()
+    compiled = model.model.layers[0] if part == "block" else model
+    compiled.compile(backend=backend, fullgraph=True, dynamic=True)
+    names = {"model": ["packed"], "block": ["left", "holes"], "checkpoint": ["holes", "left"]}
+    for step, (size, name) in enumerate(itertools.product((37, 50), names[part])):
+        # The `kernels` package notes each call of attention in a global.
+        notes = torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
+        with at_any_length() as attend, logged_gathers() as log, one_graph_after(step), notes:
+            check_step(model, unsharded, dict(batches(world, size))[name])
+        assert attend.called and not log, log
+
+
 @pytest.mark.slow
-@each_call
 @on_ranks(2, paths=("staged",))
-def test_a_compiled_block_gets_the_mask_itself(world, call):
-    model, unsharded = both(world, call, tiny("llama", use_cache=False, num_hidden_layers=1))
-    model.model.layers[0].compile(backend="aot_eager", fullgraph=True)
-    with at_any_length():
-        check_step(model, unsharded, dict(batches(world))["left"])
+def test_compiled_code_that_reads_or_writes_the_mask(world):
+    from transformers.masking_utils import create_causal_mask
+
+    def write(mask):
+        mask[:, :, 3:][..., :9] = True
+        return mask
+
+    images = torch.tensor([[-1] * 3 + [0] * 9 + [-1] * 5 + [0] * 20])
+    for use in (lambda x: x, lambda x: x[:, :, :37].flip(2), write):
+        torch.compiler.reset()
+        model, unsharded = both(
+            world,
+            context_parallel,
+            Masked(
+                lambda c, x: create_causal_mask(c, x, None, None, block_sequence_ids=images), use
+            ),
+        )
+        model.compile(backend="aot_eager", fullgraph=use is not write)
+        with at_any_length():
+            check_step(model, unsharded, {"x": world.data(1, 37, 8)})
 
 
 @each_call
@@ -161,3 +201,23 @@ def test_twice_the_length_at_most_doubles_the_largest_tensor(world, call, heads)
             model(**text(1, size), position_ids=torch.arange(size)[None] % 500).loss.backward()
         largest.append(max(made.sizes))
     assert largest[1] <= 2 * largest[0], largest
+
+
+@on_ranks(2, paths=("staged",))
+def test_no_rank_holds_the_whole_embeddings_or_the_whole_last_state(world):
+    base = tiny("llama", (8, 2), use_cache=False, intermediate_size=8, vocab_size=101)
+    model, _ = both(world, context_parallel, base)
+    with at_any_length(), Shapes() as made:
+        model(**text(1, 300), skip_logits=True).loss.backward()
+    assert (1, 150, 64) in made.shapes and (1, 300, 64) not in made.shapes
+
+
+class Shapes(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.shapes = set()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        self.shapes.add(tuple(result.shape) if type(result) is torch.Tensor else None)
+        return result

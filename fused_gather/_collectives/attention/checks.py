@@ -9,7 +9,7 @@ from torch import Tensor
 from fused_gather import _arguments, _groups
 from fused_gather._chunk import shard_extent
 from fused_gather._collectives.attention.documents import on_host
-from fused_gather._collectives.attention.spans import Limits
+from fused_gather._collectives.attention.tiles import Limits
 from fused_gather._torch import names
 
 

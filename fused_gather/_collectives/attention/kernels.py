@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.backends.cuda import SDPAParams, can_use_efficient_attention, can_use_flash_attention
 
 from fused_gather._chunk import chunk_rows
-from fused_gather._collectives.attention import masks
+from fused_gather._collectives.attention import cudnn, masks
 from fused_gather._torch import compiler, names
 
 _LOWER_RIGHT = 2  # the efficient kernel's name for that mask
@@ -29,7 +29,7 @@ def attend(
         return of_nothing(query, key, value, mask)
     # On a GPU, other calls with grouped heads would fall to the kernel that holds all scores.
     if query.is_cuda and (mask is not None or query.itemsize > 2):
-        key, value = _ungrouped(key, query), _ungrouped(value, query)
+        key, value = ungrouped(key, query), ungrouped(value, query)
     is_causal = start is not None and mask is None and names.statically_known_true(start == 0)
     if start is not None and not is_causal:
         if query.is_cuda and mask is None and start + query.size(2) == key.size(2):
@@ -52,13 +52,13 @@ def attend(
 
 def of_nothing(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
     """Kernels refuse these. Every operand stays in the graph, as the backward pass must send."""
-    scores = query @ _ungrouped(key, query).mT
+    scores = query @ ungrouped(key, query).mT
     if mask is not None and mask.requires_grad:
         scores = scores + mask.to(scores.dtype)
-    return scores @ _ungrouped(value, query)
+    return scores @ ungrouped(value, query)
 
 
-def _ungrouped(key: Tensor, query: Tensor) -> Tensor:
+def ungrouped(key: Tensor, query: Tensor) -> Tensor:
     if key.size(1) == query.size(1):
         return key
     return key[:, :, None].expand(-1, -1, query.size(1) // key.size(1), -1, -1).flatten(1, 2)
@@ -75,6 +75,8 @@ def _lower_right(
     query: Tensor, key: Tensor, value: Tensor, dropout_p: float, scale: float | None
 ) -> Tensor | None:
     """The last query sees the last key. Torch's own CausalBias cannot be made while compiling."""
+    if cudnn.is_chosen(query, key, value, dropout_p):
+        return cudnn.LowerRight.apply(query, key, value, dropout_p, scale)
     width, scale = value.size(3), 1 / math.sqrt(query.size(3)) if scale is None else scale
     query, key, value = [
         F.pad(each, (0, -each.size(3) % 8)) if each.size(3) % 8 else each
@@ -84,7 +86,7 @@ def _lower_right(
         return names.flash_attention(query, key, value, dropout_p, True, scale=scale)[0][
             ..., :width
         ]
-    key, value = _ungrouped(key, query), _ungrouped(value, query)
+    key, value = ungrouped(key, query), ungrouped(value, query)
     if not can_use_efficient_attention(
         SDPAParams(query, key, value, None, dropout_p, False, False)
     ):

@@ -33,7 +33,7 @@ class Work:
     ) -> None:
         self.group_name, self.sizes, self.key_sizes = group_name, sizes, key_sizes
         self.is_causal = is_causal
-        self.limits: Any = None  # of what each query sees: see spans.py
+        self.limits: Any = None  # of what each query sees: see tiles.py
         self.rank, self.num_ranks = _groups.place_in(group_name)
         self.seed = self.rank  # for dropout: ranks with other work have another
         num_columns = math.gcd(num_heads, self.num_ranks) if may_split_queries else self.num_ranks

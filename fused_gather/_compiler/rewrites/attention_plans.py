@@ -35,14 +35,14 @@ def pad_lengths(graph: fx.Graph) -> None:
         sizes = [size for each in tensors for size in (*each.shape, *each.stride())]
         queries, keys = (each.size(_LENGTH) for each in tensors[:2])
         results = {user.args[1]: user for user in forward.users if user.target is operator.getitem}
-        backwards = _readers(results[1]) if 1 in results else []
+        readers = _readers(results[1]) if 1 in results else []
+        backwards = [each for each in readers if each.target is names.cudnn_attention_backward]
         if (
             (names.is_symbolic(queries) or names.is_symbolic(keys))
             and all(map(names.has_hint, sizes))
             and builder.knows(*sizes)
             and (not given["is_causal"] or names.statically_known_true(queries == keys))
             and not given["return_debug_mask"]
-            and all(each.target is names.cudnn_attention_backward for each in backwards)
             and 0 in results
         ):
             _pad_call(builder, forward, given, results, backwards)
@@ -69,12 +69,19 @@ def _pad_call(
         if not isinstance(value(result), Tensor | None):  # a length, which others may read too
             builder.replace_size(result)
     forward.args = *inputs, bias, *forward.args[4:]
-    _cut_results(builder, forward, [results[0]])
+    # A merge of two calls reads their denominators too, and differentiates by its own result.
+    own = _readers(results[0])
+    merged = {x: x.args[4] for x in backwards if x not in own}
+    is_merged = 1 in results and len(_readers(results[1])) > len(backwards)
+    _cut_results(builder, forward, [results[0], results[1]] if is_merged else [results[0]])
     for backward in backwards:
         replaced, rest = backward.all_input_nodes, list(backward.args[6:])
         rest[2], rest[5:7] = bias, lengths
         grad = _padded(builder, backward, backward.all_input_nodes[0], like=results[0])
-        backward.args = grad, *inputs, results[0], results[1], *rest
+        result = results[0]
+        if backward in merged:
+            result = _padded(builder, backward, merged[backward], like=result)  # type: ignore[arg-type]
+        backward.args = grad, *inputs, result, results[1], *rest
         _cut_results(builder, backward, list(backward.users))
         for each in replaced:
             builder.prune(each)

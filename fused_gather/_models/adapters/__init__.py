@@ -7,7 +7,7 @@ import wrapt
 
 from fused_gather import _patches
 from fused_gather._models import versions
-from fused_gather._models.adapters import accelerate, masks, trainer, trl
+from fused_gather._models.adapters import accelerate, attention, flash, masks, trainer, trl
 from fused_gather._patches.changes import Change, Entries, Rebind, Wrap
 from fused_gather._torch import Unsupported
 
@@ -25,7 +25,14 @@ PATCHES: list[Change] = [
     Wrap(f"{_TRAINER}.train", "self, ...", trainer.train),
     Wrap(f"{_TRAINER}._get_dataloader", "self, ...", trainer.make_loader),
     Entries("transformers.masking_utils:AttentionMaskInterface._global_mapping",
-            {"sdpa": masks.describe}),
+            {"sdpa": masks.for_sdpa, "eager": masks.for_eager, "flex_attention": masks.for_flex}),
+    Wrap("transformers.modeling_utils:AttentionInterface.get_interface",
+         "self, attn_implementation, default", attention.choose),
+    Wrap("transformers.integrations.sdpa_attention:use_gqa_in_sdpa", "attention_mask, key, ...",
+         attention.keeps_groups),
+    Rebind("transformers.modeling_flash_attention_utils:_flash_attention_forward",
+           "query_states, key_states, value_states, attention_mask, query_length, is_causal, "
+           "dropout, position_ids, ...", flash.attend),
     Rebind("trl.trainer.utils:hash_module", "module", trl.hash_weights),
     Wrap("trl.kernels.chunked_logprob:ChunkedLogProbFunction.apply", "args, kwargs", trl.score),
 ]

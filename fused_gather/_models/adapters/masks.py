@@ -1,153 +1,241 @@
 """Transformers builds a mask from a few known functions. Here those give each query's span of keys.
 
-A span is a pair of tensors on the host, as [batch, queries]: the first key and one past the last.
+A span is a pair of tensors, as [batch, queries]: the first key and one past the last. No value is
+read on the way, so a trace follows it too, and one copy brings the result to the host.
 """
 
-import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from fused_gather._collectives.attention import tiles
 from fused_gather._dtensor import fallback
 from fused_gather._models import scope
-from fused_gather._models.engine.masks import Described
-from fused_gather._torch import names
+from fused_gather._models.engine import inputs, masks
+from fused_gather._models.engine.grid import is_long
+from fused_gather._torch import compiler
 
-# A shorter mask is small, and one call of the kernel is then faster than several.
-_SHORTEST = 4096
-_CHECKED_ROWS = 32
+_CHECKED_ROWS = 8
 _FAR = 2**40
 Span = tuple[Tensor, Tensor]
 
 
-class _Unknown(Exception):
-    pass
+class _Seen(NamedTuple):
+    span: Span
+    is_causal: bool = False
+    # Each position's image, or -1. Within `span`, a query sees its own image and the `inner` span.
+    images: Tensor | None = None
+    inner: Any = None
 
 
-def describe(original: Callable[..., Any], *args: Any, **given: Any) -> Any:
-    """In place of `sdpa_mask`. Compiled code gets the mask itself."""
-    grid = None if torch.compiler.is_compiling() else scope.active_grid()
-    if grid is None or args or grid.uses_dtensor() or given.get("q_length", 0) < _SHORTEST:
+def for_sdpa(original: Callable[..., Any], *args: Any, **given: Any) -> Any:
+    mask = None if args or _needs_none(given) else _describe(given, torch.bool)
+    if mask is None:
         return original(*args, **given)
-    size, offsets = given["q_length"], (given.get("q_offset", 0), given.get("kv_offset", 0))
-    is_square = given["kv_length"] == size and all(type(x) is int and x == 0 for x in offsets)
-    if not is_square or _needs_none(given) or grid.scope.has_compiled_parts():
-        return original(**given)
-    with names.DisableTorchFunction():
-        try:
-            return _described(original, given)
-        except _Unknown as error:
-            fallback.say_once(
-                f"builds a mask of length by length, since it cannot describe {error}"
-            )
-    return original(**given)
+    may_skip = given.get("allow_is_causal_skip", True), given.get("allow_is_bidirectional_skip")
+    is_plain = not torch.compiler.is_compiling() and inputs.unseen(_is_plain, mask, *may_skip)
+    return None if is_plain else mask
+
+
+def for_eager(original: Callable[..., Any], *args: Any, **given: Any) -> Any:
+    is_none = args or _needs_none({**given, "allow_is_causal_skip": False})
+    mask = None if is_none else _describe(given, given.get("dtype", torch.float32))
+    return original(*args, **given) if mask is None else mask
+
+
+def for_flex(original: Callable[..., Any], *args: Any, **given: Any) -> Any:
+    """The mask of `"sdpa"`, which adapters/attention.py takes in place of a `BlockMask`."""
+    if args or scope.active_grid() is None:
+        return original(*args, **given)
+    from transformers.masking_utils import sdpa_mask
+
+    always = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    return for_sdpa(sdpa_mask, **{**given, **always})
 
 
 def _needs_none(given: dict[str, Any]) -> bool:
     """Transformers then builds nothing, and reads no value."""
-    name = getattr(given["mask_function"], "__name__", "").removesuffix("_mask_function")
-    is_plain = name in ("causal", "bidirectional") and given.get("attention_mask") is None
-    return is_plain and bool(given.get(f"allow_is_{name}_skip"))
+    if scope.active_grid() is None or given.get("attention_mask") is not None:
+        return False
+    name = _name_of(given.get("mask_function"))[0].removesuffix("_mask_function")
+    return name in ("causal", "bidirectional") and bool(given.get(f"allow_is_{name}_skip"))
 
 
-def _described(original: Callable[..., Any], given: dict[str, Any]) -> Any:
+def _is_plain(mask: Any, may_be_causal: bool, may_be_full: bool) -> bool:
+    """As transformers would find out."""
+    (first, last, *inner), size = mask.bounds.unbind(1), mask.labels.size(1)
+    if inner or first.any() or (mask.labels == tiles.HIDDEN).any():
+        return False
+    is_triangle = mask.is_causal and (last == torch.arange(size, device="cpu") + 1).all()
+    return bool((may_be_causal and is_triangle) or (may_be_full and (last == size).all()))
+
+
+def _describe(given: dict[str, Any], dtype: torch.dtype) -> Any:
+    if scope.active_grid() is None or compiler.is_exporting():
+        return None
+    offsets = [given.get("q_offset", 0), given.get("kv_offset", 0)]
+    if "mask_function" not in given or not is_long(given.get("q_length", 0)):
+        return None
+    is_fresh = all([not isinstance(each, Tensor) and each == 0 for each in offsets])
+    if not is_fresh or given["kv_length"] != given["q_length"]:
+        mask = "keys that are not the queries' own"
+    elif given.get("use_vmap") and torch.compiler.is_compiling():
+        mask = "a model's own functions under torch.compile"  # whose values might not fit
+    else:
+        mask = inputs.unseen(_described, given, dtype)
+    if isinstance(mask, str):
+        _log(mask)
+        return None
+    return mask
+
+
+@torch.compiler.assume_constant_result
+def _log(what: str) -> None:
+    fallback.say_once(f"builds a mask of length by length, since it cannot describe {what}")
+
+
+def _described(given: dict[str, Any], dtype: torch.dtype) -> Any:
+    """Or what stands in the way."""
     batch, size, function = given["batch_size"], given["q_length"], given["mask_function"]
-    places = torch.arange(size, device="cpu").expand(batch, -1)
-    first, last = (each.clamp(0, size) for each in _span_of(function, places))
-    _check(function, first, last, given["device"])
-    kept = given.get("attention_mask")
-    if kept is not None:
-        if kept.shape != (batch, size):
-            raise _Unknown(f"a padding mask of {list(kept.shape)}")
-        on_host = kept.cpu()
-        start = on_host.int().argmax(1, keepdim=True)
-        end = size - on_host.flip(1).int().argmax(1, keepdim=True)
-        first, last = first.maximum(start), last.minimum(end)
-        has_holes = (on_host.sum(1, keepdim=True) != end - start).any()
-        kept = kept.clone()[:, None, None] if has_holes else None
-    if kept is None and not first.any():  # as transformers would find out
-        if given.get("allow_is_causal_skip", True) and torch.equal(last, places + 1):
-            return None
-        if given.get("allow_is_bidirectional_skip") and (last == size).all():
-            return None
-    always = given | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-    bounds = torch.stack([first, last.maximum(first)], 1)
-    return Described.of(bounds, kept, given["device"], functools.partial(original, **always))
+    device, kept = torch.device(given["device"]), given.get("attention_mask")
+    if kept is not None and kept.shape != (batch, size):
+        return "a padding mask of another length"
+    places, doubts = torch.arange(size, device=device).expand(batch, -1), []  # type: ignore[var-annotated]
+    seen = _read(function, places, doubts, False)
+    if isinstance(seen, str):
+        return seen
+    rows, labels = [each.clamp(0, size) for each in seen.span], torch.full_like(places, -1)
+    if seen.images is not None:
+        labels = seen.images.long().clamp_min(-1)
+        rows += [*seen.inner, labels.masked_fill(labels < 0, tiles.HIDDEN - 1)]
+    bounds = torch.stack(rows, 1)
+    is_wrong = torch.stack([*doubts, _differs(function, bounds, labels)]).any()
+    labels = labels if kept is None else labels.masked_fill(kept == 0, tiles.HIDDEN)
+    table = torch.cat([bounds, labels[:, None], is_wrong.expand(batch, 1, size)], 1)
+    if not torch.compiler.is_compiling() and (table := table.cpu())[0, -1, 0] == 1:
+        return _name_of(function)[0]
+    return masks.described(*_on_host(table), seen.is_causal, dtype, device)
 
 
-def _check(function: Any, first: Tensor, last: Tensor, device: Any) -> None:
+def _differs(function: Any, bounds: Tensor, labels: Tensor) -> Tensor:
     """On a few rows, in case a function of that name has come to mean something else."""
-    batch, size = first.shape
-    rows = torch.linspace(0, size - 1, _CHECKED_ROWS, device="cpu").long()
-    keys, zero = torch.arange(size, device=device), torch.zeros((), dtype=torch.long, device=device)
-    batches = torch.arange(batch, device=device)[:, None, None]
-    start, end = (each[:, rows, None].to(device) for each in (first, last))
-    is_seen = function(batches, zero, rows.to(device)[:, None], keys)
-    if (is_seen != ((keys >= start) & (keys < end))).any():
-        raise _Unknown(function.__qualname__)
+    (batch, size), device = labels.shape, labels.device
+    rows = torch.arange(_CHECKED_ROWS, device=device) * (size - 1) // (_CHECKED_ROWS - 1)
+    keys, batches = torch.arange(size, device=device), torch.arange(batch, device=device)
+    is_seen = function(batches[:, None, None], rows.new_zeros(()), rows[:, None], keys)
+    return (is_seen != tiles.mask_of(bounds[:, :, rows], labels, keys)).any()
 
 
-def _span_of(function: Any, places: Tensor, is_remapped: bool = False) -> Span:
-    name = getattr(function, "__qualname__", repr(function)).partition(".")[0]
-    if getattr(function, "__module__", "") != "transformers.masking_utils":
-        raise _Unknown(name)
-    held = inspect.getclosurevars(function).nonlocals
-    if name in ("and_masks", "or_masks"):
-        parts = [_span_of(each, places, is_remapped) for each in held["mask_functions"]]
-        return functools.reduce(_common if name == "and_masks" else _joined, parts)
+@torch.library.custom_op(
+    "fused_gather::_mask_on_host", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
+)
+def _on_host(table: Tensor) -> tuple[Tensor, Tensor]:
+    """The bounds, drawn as tight as the labels allow, and the labels."""
+    *rows, labels, is_wrong = table.cpu().unbind(1)
+    if is_wrong[0, 0] == 1:
+        raise NotImplementedError(
+            "this version of transformers asks for a mask that is not what its functions' names "
+            "say; run the model without torch.compile, or install transformers 5.27"
+        )
+    (first, last), size = rows[:2], labels.size(1)
+    if len(rows) > 2:
+        ends = [_with_images(*each) for each in zip(*rows[2:], strict=True)]
+        start, end, *rows[2:4] = torch.stack(ends, 1)
+        first, last = first.maximum(start), last.minimum(end)
+    is_kept = (labels != tiles.HIDDEN).int()
+    first = first.maximum(is_kept.argmax(1, keepdim=True))
+    last = last.minimum(size - is_kept.flip(1).argmax(1, keepdim=True))
+    first = first.clamp_max(size)
+    bounds = torch.stack([first, last.maximum(first), *rows[2:]], 1)
+    return bounds, labels.clone(memory_format=torch.contiguous_format)
+
+
+@_on_host.register_fake
+def _empty(table: Tensor) -> tuple[Tensor, Tensor]:
+    batch, count, size = table.shape
+    return table.new_empty(batch, count - 2, size, device="cpu"), table.new_empty(
+        batch, size, device="cpu"
+    )
+
+
+def _with_images(first: Tensor, last: Tensor, images: Tensor) -> Tensor:
+    """The span from a query's first key to its last, and then a span that it sees whole."""
+    places, has_image = torch.arange(len(images), device="cpu"), images >= 0
+    _, index, counts = images.unique(return_inverse=True, return_counts=True)
+    start, end = (
+        torch.empty_like(counts).scatter_reduce(0, index, places, x, include_self=False)[index]
+        for x in ("amin", "amax")
+    )
+    outer = torch.stack([first.minimum(start), last.maximum(end + 1)])
+    inner = torch.stack([first, last])
+    is_one_run = (end + 1 - start == counts[index]) & (start <= last) & (end >= first)
+    outer = torch.where(has_image, outer, inner)
+    return torch.cat([outer, torch.where(is_one_run, outer, inner)])
+
+
+def _name_of(function: Any) -> tuple[str, dict[str, Any]]:
+    """Of the function of transformers that is this one or made it, and what it holds."""
+    if not inspect.isfunction(function):
+        return f"a {type(function).__name__}", {}
+    file, name, held = compiler.look_into(function)
+    is_theirs = file.endswith("transformers/masking_utils.py")
+    return name.split(".")[0] if is_theirs else f"the model's {name}", held
+
+
+def _read(function: Any, places: Tensor, doubts: list[Tensor], is_remapped: bool) -> _Seen | str:
+    """`doubts` gets a flag for each assumption about values, which is set if that fails."""
+    (name, held), far = _name_of(function), torch.full_like(places, _FAR)
+    if name == "or_masks" and len(held["mask_functions"]) == 2 and not is_remapped:
+        (other, of_other), base = _name_of(held["mask_functions"][1]), held["mask_functions"][0]
+        if other != "blockwise_overlay":
+            return other
+        seen = _read(base, places, doubts, False)
+        if isinstance(seen, str) or seen.images is not None:
+            return seen if isinstance(seen, str) else other
+        images = of_other["block_sequence_ids"][:, : places.size(1)].expand_as(places)
+        return _Seen((-far, far), False, images, seen.span)
+    if name == "and_masks":
+        seen = _Seen((-far, far))
+        for each in held["mask_functions"]:
+            seen = _common(seen, _read(each, places, doubts, is_remapped))
+        return seen
     if name == "causal_mask_function":
-        return torch.full_like(places, -_FAR), places + 1
+        return _Seen((-far, places + 1), True)
     if name == "bidirectional_mask_function":
-        return torch.full_like(places, -_FAR), torch.full_like(places, _FAR)
+        return _Seen((-far, far))
     if name == "sliding_window_overlay":
-        return places - held["sliding_window"] + 1, torch.full_like(places, _FAR)
+        return _Seen((places - held["sliding_window"] + 1, far))
     if name == "sliding_window_bidirectional_overlay":
-        return places - held["sliding_window"], places + held["sliding_window"] + 1
+        return _Seen((places - held["sliding_window"], places + held["sliding_window"] + 1))
     if name == "chunked_overlay":
-        first = places - (places - held["left_padding"].cpu()[:, None]) % held["chunk_size"]
-        return first, first + held["chunk_size"]
+        first = places - (places - held["left_padding"][:, None]) % held["chunk_size"]
+        return _Seen((first, first + held["chunk_size"]))
     if is_remapped:  # the rest read tensors by a position
-        raise _Unknown(name)
+        return name
     if name == "packed_sequence_mask_function":
-        return _runs(held["packed_sequence_mask"].cpu(), name)
-    if name == "blockwise_overlay":
-        numbers = held["block_sequence_ids"].cpu()[:, : places.size(1)]
-        first, last = _runs(numbers, name)
-        return first, torch.where(numbers >= 0, last, first)
+        numbers = held["packed_sequence_mask"].expand_as(places).contiguous()
+        doubts.append((numbers[:, 1:] < numbers[:, :-1]).any())
+        first, last = (torch.searchsorted(numbers, numbers, right=x) for x in (False, True))
+        return _Seen((first, last))
     if name == "remap_positions_for_packed_sequence":
         # Right within each document, to which transformers then limits it.
-        positions = held["position_ids"].cpu()
-        first, last = _span_of(held["mask_function"], positions, True)
-        return first + places - positions, last + places - positions
-    raise _Unknown(name)
+        positions = held["position_ids"].long().expand_as(places)
+        seen = _read(held["mask_function"], positions, doubts, True)
+        if isinstance(seen, str):
+            return seen
+        shift = places - positions
+        return _Seen((seen.span[0] + shift, seen.span[1] + shift), seen.is_causal)
+    return name
 
 
-def _common(one: Span, other: Span) -> Span:
-    return one[0].maximum(other[0]), one[1].minimum(other[1])
-
-
-def _joined(one: Span, other: Span) -> Span:
-    has_one, has_other = one[1] > one[0], other[1] > other[0]
-    first, last = _common(one, other)
-    if (has_one & has_other & (first > last)).any():
-        raise _Unknown("two spans of keys with a gap")
-    both = one[0].minimum(other[0]), one[1].maximum(other[1])
-    first, last = (
-        torch.where(has_other, torch.where(has_one, x, z), y)
-        for x, y, z in zip(both, one, other, strict=True)
-    )
-    return first, last
-
-
-def _runs(numbers: Tensor, name: str) -> Span:
-    """Of equal numbers, each of which must have only one run unless it is negative."""
-    is_start = torch.ones_like(numbers, dtype=torch.bool)
-    is_start[:, 1:] = numbers[:, 1:] != numbers[:, :-1]
-    for row, starts in zip(numbers, is_start & (numbers >= 0), strict=True):
-        if len(row[starts].unique()) != starts.sum():
-            raise _Unknown(name)
-    runs = is_start.cumsum(1)
-    return torch.searchsorted(runs, runs), torch.searchsorted(runs, runs, right=True)
+def _common(one: Any, other: Any) -> _Seen | str:
+    if isinstance(one, str) or isinstance(other, str):
+        return one if isinstance(one, str) else other
+    if one.images is not None and other.images is not None:
+        return "two sets of images"
+    span = one.span[0].maximum(other.span[0]), one.span[1].minimum(other.span[1])
+    rest = one if other.images is None else other
+    return _Seen(span, one.is_causal or other.is_causal, rest.images, rest.inner)

@@ -34,7 +34,11 @@ def _models_in(model: nn.Module) -> list[Any]:
 def check_attention(model: nn.Module) -> None:
     """Other kernels run within autograd functions of their own, which the scope cannot split."""
     for each in _models_in(model):
-        if (kind := each.config._attn_implementation) not in ("sdpa", "eager", None):
+        kind = each.config._attn_implementation or "eager"
+        is_adapted = kind == "flex_attention" or ("flash" in kind and "paged" not in kind)
+        if is_adapted:
+            versions.require_patches("transformers")
+        elif kind not in ("sdpa", "eager"):
             raise NotImplementedError(
                 f"{type(each).__name__} has the attention {kind!r}, which cannot be split; load it "
                 "with attn_implementation='sdpa'"

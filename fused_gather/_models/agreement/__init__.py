@@ -7,7 +7,6 @@ weights that differ take the first rank's values.
 import collections
 import copy
 import struct
-import weakref
 from typing import Any
 
 import torch
@@ -48,7 +47,6 @@ class Agreement:
     @torch.compiler.disable
     def check(self, module: nn.Module, arguments: dict[Any, Any]) -> None:
         self.note_meshes()
-        self.grid.scope.model = weakref.ref(self.model)
         if self.mesh.size() == 1 or _is_capturing(self.mesh.device_type):
             return
         with names.disable_current_modes(), names.DisableFuncTorch():

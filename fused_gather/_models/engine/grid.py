@@ -13,6 +13,9 @@ from fused_gather._torch import names
 
 # For each axis of the grid, the dim of a tensor that it splits, or None.
 Dims = tuple[Any, ...]
+# From this length on, a mask is described and the embeddings are split. A shorter mask is small,
+# and one call of attention's kernel is then faster than several.
+_SHORTEST_LONG = 4096
 
 
 class Grid:
@@ -90,3 +93,7 @@ def _joined(outer: DeviceMesh, inner: DeviceMesh) -> DeviceMesh:
     grid = [[every[every.index(x) + every.index(y) - own] for y in ranks[1]] for x in ranks[0]]
     groups, names = [outer.get_group(), inner.get_group()], ("sequence", "weights")
     return DeviceMesh.from_group(groups, outer.device_type, grid, mesh_dim_names=names)
+
+
+def is_long(length: int) -> bool:
+    return bool(length >= _SHORTEST_LONG)

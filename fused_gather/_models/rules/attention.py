@@ -8,7 +8,7 @@ from torch import Tensor
 from fused_gather import _groups
 from fused_gather._collectives import attention
 from fused_gather._collectives.attention import checks, exchange, masks
-from fused_gather._collectives.attention.spans import Limits
+from fused_gather._collectives.attention.tiles import Limits
 from fused_gather._collectives.attention.work import Work
 from fused_gather._collectives.gather import gather_ragged
 from fused_gather._models.engine import shards, split
@@ -31,25 +31,29 @@ def attend(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
+    cap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Any:
+    """The last two are as in `Limits`. Torch's function has neither."""
+    is_torchs = cap is None and sinks is None
     if not query.dim() == key.dim() == value.dim() == 4 or query.size(0) != key.size(0):
         return NotImplemented
     if key.shape[:3] != value.shape[:3] or not (enable_gqa or query.size(1) == key.size(1)):
         return NotImplemented
     have, options = shards.dims_of(query, grid), (dropout_p, is_causal, scale)
-    if _HEADS not in have and _POSITIONS not in have and query.size(_POSITIONS) == 1:
+    if is_torchs and _HEADS not in have and _POSITIONS not in have and query.size(2) == 1:
         return NotImplemented  # too little work to pay for a collective
     checks.check_shapes(query, key, value)
     checks.check_options(attn_mask, *options, None)
     checks.fix_heads(query, key, value)
-    limits, shape = None, (query.size(0), 1, query.size(2), key.size(2))
+    limits = None if is_torchs else Limits(cap=cap, sinks=sinks)
     given: Any = attn_mask
-    if is_described(given) and given.shape == shape:
+    fits = is_described(given) and given.shape == (query.size(0), 1, query.size(2), key.size(2))
+    # What torch's kernels make of a large negative number differs between them.
+    if fits and (given.dtype == torch.bool or not is_torchs):
+        limits = Limits(None, given.bounds, given.labels, given.dtype != torch.bool, cap, sinks)
         # A causal mask also decides how the ranks share the queries.
-        (first, last), ends = given.bounds.unbind(1), torch.arange(shape[2], device="cpu") + 1
-        sees_ahead = (last > first.maximum(ends)).any()
-        limits, attn_mask = Limits(None, given.bounds), given.kept
-        options = dropout_p, is_causal or not sees_ahead, scale
+        attn_mask, options = None, (dropout_p, is_causal or given.is_causal, scale)
     if _POSITIONS in have:
         return _by_positions(
             grid, have.index(_POSITIONS), [query, key, value], attn_mask, limits, *options
@@ -69,21 +73,27 @@ def _by_positions(
 ) -> Tensor:
     """Along the other axis the ranks divide the heads if they can, and else the queries."""
     (_, heads, size, _), (_, key_heads, key_size, _) = operands[0].shape, operands[1].shape
-    wanted, of_mask, other = replaced(grid.unsplit, axis, _POSITIONS), grid.unsplit, 1 - axis
+    wanted, other = replaced(grid.unsplit, axis, _POSITIONS), 1 - axis
     if len(grid.axes) > 1:
         is_even = key_heads % grid.size(other) == 0
         wanted = replaced(wanted, other, _HEADS if is_even else SHARED)
-        has_heads = is_even and mask is not None and mask.dim() >= 3 and mask.size(-3) > 1
-        of_mask = replaced(of_mask, other, mask.dim() - 3 if has_heads else SHARED)  # type: ignore[union-attr]
     query, key, value = shards.take_all(operands, [wanted] * 3, grid)
-    mask = None if mask is None else shards.take(mask, of_mask, grid)
-    query, key, value, mask = checks.cast_operands(query, key, value, mask)
+    query, key, value = checks.cast_operands(query, key, value, None)[:3]
     sizes, is_square = grid.lengths(axis, size), bool(size == key_size)
     key_sizes = sizes if is_square else grid.lengths(axis, key_size)
     own_heads, own_key_heads = checks.fix_heads(query, key, value)
     work = Work(grid.groups[axis], own_heads, own_key_heads, sizes, key_sizes, is_causal, True)
-    work.seed, work.limits = grid.rank(grid.axes), limits
-    mask = None if mask is None else masks.own_heads(mask, query, work)
+    work.seed = grid.rank(grid.axes)
+
+    def own_heads(tensor: Tensor) -> Tensor:
+        dims = grid.unsplit
+        if len(grid.axes) > 1:
+            has_heads = _HEADS in wanted and tensor.dim() >= 3 and tensor.size(-3) > 1
+            dims = replaced(dims, other, tensor.dim() - 3 if has_heads else SHARED)
+        return masks.own_heads(shards.take(tensor, dims, grid), query, work)
+
+    mask = checks.cast_operands(query, key, value, None if mask is None else own_heads(mask))[3]
+    work.limits = _with_own_sinks(limits, own_heads)
     query, key, value = exchange.collect(query, key, value, work, is_square)
     if SHARED in wanted:
         result = _with_helpers(grid.groups[other], query, key, value, mask, work, dropout_p, scale)
@@ -141,13 +151,23 @@ def _by_heads(
     is_even = heads % grid.size(axis) == 0
     sizes = [size] + [0] * (grid.size(axis) - 1) if is_even else grid.lengths(axis, size)
     work = Work(grid.groups[axis], heads, key_heads, sizes, [key_size], is_causal, True)
-    work.limits = limits
-    mask = None if mask is None else masks.own_heads(shards.whole(mask, grid), operands[0], work)
+
+    def own_heads(tensor: Tensor) -> Tensor:
+        return masks.own_heads(shards.whole(tensor, grid), operands[0], work)
+
+    work.limits = _with_own_sinks(limits, own_heads)
+    mask = None if mask is None else own_heads(mask)
     queries, keys, values, mask = checks.cast_operands(*_own(operands, work, axis, grid), mask)
     result = attention.attend_by_piece(queries, keys, values, mask, work, dropout_p, scale)
     if not is_even:
         return _gather(result, work)
     return _join(result, replaced(grid.unsplit, axis, _HEADS), [0, heads, size], grid)
+
+
+def _with_own_sinks(limits: Limits | None, own_heads: Any) -> Limits | None:
+    if limits is None or limits.sinks is None:
+        return limits
+    return Limits(*limits[:-1], own_heads(limits.sinks))
 
 
 def _join(result: Tensor, dims: Dims, shape: list[int], grid: Grid) -> Tensor:

@@ -12,7 +12,7 @@ from fused_gather._collectives.all_reduce import all_reduce
 from fused_gather._collectives.gather import gather_ragged, take_shard
 from fused_gather._collectives.reduce_scatter import reduce_scatter_unpad
 from fused_gather._models.engine import columns, shards
-from fused_gather._models.engine.grid import Dims, Grid, replaced
+from fused_gather._models.engine.grid import Dims, Grid, is_long, replaced
 from fused_gather._models.engine.shards import SHARED
 
 
@@ -116,21 +116,35 @@ def embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Any:
-    axis = grid.axes[-1]
+    axis, is_cut = grid.axes[-1], is_long_sequence(grid, input)
     dim = shards.dims_of(weight, grid)[axis]
-    if dim is None or weight.dim() != 2 or max_norm is not None or scale_grad_by_freq or sparse:
+    has_options = max_norm is not None or scale_grad_by_freq or sparse
+    if (dim is None and not is_cut) or weight.dim() != 2 or has_options:
         return NotImplemented
-    ids, size = shards.whole(input, grid), weight.size(0)
-    (table,) = shards.take_all([weight], [replaced(grid.unsplit, axis, dim)], grid, in_place=True)
-    if dim == 1:
-        dims = replaced(grid.unsplit, axis, ids.dim())
-        lengths = [weight.size(1)] * len(dims)
+    dims = replaced(grid.unsplit, 0, 1) if is_cut else grid.unsplit
+    wanted = replaced(grid.unsplit, 0, SHARED) if is_cut else grid.unsplit
+    wanted = wanted if dim is None else replaced(wanted, axis, dim)
+    ids, size = shards.take(input, dims, grid), weight.size(0)
+    (table,) = shards.take_all([weight], [wanted], grid, in_place=True)
+    if dim != 0:
+        dims, shape = (
+            replaced(dims, axis, ids.dim()) if dim else dims,
+            [*input.shape, weight.size(1)],
+        )
+        lengths = [each if each is None else shape[each] for each in dims]
         return shards.join(F.embedding(ids, table, padding_idx), dims, lengths, grid)
     rows, start = grid.extent(axis, size)
     is_here = padding_idx is not None and start <= padding_idx % size < start + rows
     skipped = padding_idx % size - start if is_here else -1  # type: ignore[operator]
     term = _OwnRows.apply(ids, table, start, size, skipped)
-    return _sum_up(grid, axis, term, grid.unsplit, ids.shape)
+    return _sum_up(grid, axis, term, dims, input.shape)
+
+
+def is_long_sequence(grid: Grid, ids: Tensor) -> bool:
+    """Of tokens, and not a table of distances between positions."""
+    if grid.sequence is None or ids.dim() != 2:
+        return False
+    return is_long(ids.size(1)) and not is_long(ids.size(0))
 
 
 class _OwnRows(torch.autograd.Function):
