@@ -103,6 +103,7 @@ def tensor_parallel(model: Model, mesh: DeviceMesh, plan: Any = None) -> Model:
     transformers.check_names_for_split_weights(model)
     splits = plans.of_model(model) if plan is None else plans.of_styles(model, plan)
     roles = plans.roles(model, splits, mesh.size())
+    grid.cuts_heads = grid.sequence is None and plans.cuts_heads(model, splits, mesh.size())
     dims: weights.Dims = dict.fromkeys(model.parameters()) | plans.split_dims(splits, mesh.size())
     _enable()
     agreement.at_split(model, mesh, shares_parameters=False)

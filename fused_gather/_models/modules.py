@@ -140,11 +140,22 @@ def splits_sequence(role: Role) -> bool:
 
 
 def gather_for_columns(
-    together: tuple[str, ...], grid: Grid, module: Any, forward: Any, /, *args: Any, **kwargs: Any
+    whole: tuple[str, ...],
+    odd: tuple[str, ...],
+    grid: Grid,
+    module: Any,
+    forward: Any,
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     """A module with several column-split layers, which thus share one gather. The results of those
-    named in `together` are needed whole, and share another."""
-    if together:
+    named in `whole` are needed whole, and share another. In a step of generation and under both
+    calls, so do those named in `odd`, which also has the layers whose heads are cut."""
+    if odd:
+        state = args[0] if args else kwargs.get("hidden_states", kwargs.get("x"))
+        is_step = isinstance(state, Tensor) and state.dim() >= 2 and state.size(-2) == 1
+        together = odd if is_step or not grid.cuts_heads else whole
         found = [base_layer(getattr(module, name)) for name in together]
         forward = functools.partial(_run_with_products, grid, found, forward)
     return inputs.run_on_copies(lambda x: columns.gathered(x, grid), (), forward, args, kwargs)

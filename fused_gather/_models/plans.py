@@ -118,13 +118,25 @@ def roles(model: nn.Module, splits: Splits, num_ranks: int) -> dict[nn.Module, m
         elif "experts" in dict(parent.named_children()):
             found[parent] = modules.gather_for_router
         elif len(columns) > 1 or (children[WHOLE_COLUMNS] and children[ROWS]):
-            odd = [x for x in children[COLUMNS] if _cuts_a_head(parent, x, num_ranks)]
-            ahead = tuple(children[WHOLE_COLUMNS] + odd)
-            found[parent] = functools.partial(modules.gather_for_columns, ahead)
+            heads = {x: _heads_of(parent, x) for x in children[COLUMNS]}
+            odd = [x for x, count in heads.items() if count % num_ranks != 0]
+            always = children[WHOLE_COLUMNS] + [x for x in odd if heads[x] == 1]
+            ahead = tuple(always), tuple(children[WHOLE_COLUMNS] + odd)
+            found[parent] = functools.partial(modules.gather_for_columns, *ahead)
     return found
 
 
-def _cuts_a_head(parent: nn.Module, name: str, num_ranks: int) -> bool:
+def cuts_heads(model: nn.Module, splits: Splits, num_ranks: int) -> bool:
+    return any(
+        _heads_of(parent, name) % num_ranks != 0
+        for parent in model.modules()
+        for name, child in parent.named_children()
+        if splits.get(child) == COLUMNS
+    )
+
+
+def _heads_of(parent: nn.Module, name: str) -> int:
+    """In that layer's result, or 0 if it has none."""
     width = getattr(parent, "head_dim", None) or getattr(parent, "attention_head_size", None)
     rows = modules.base_layer(getattr(parent, name)).weight.size(0)
-    return isinstance(width, int) and rows % width == 0 and rows // width % num_ranks != 0
+    return rows // width if isinstance(width, int) and rows % width == 0 else 0

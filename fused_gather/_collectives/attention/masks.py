@@ -18,7 +18,7 @@ def own_heads(mask: Tensor, query: Tensor, work: Work) -> Tensor:
             "of the whole sequence on every rank"
         )
     (mask,) = sum_gradients([mask], work.group_name)
-    return cut(mask.view(shape), 1, work.column * work.heads[0], work.heads[0])
+    return cut(mask.view(shape), 1, sum(work.heads[: work.column]), work.heads[work.column])
 
 
 def cut(mask: Tensor, dim: int, start: int, length: int) -> Tensor:

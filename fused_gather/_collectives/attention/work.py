@@ -73,14 +73,18 @@ class Work:
             return list(self.sizes)
         return [self.shares(rank).get(self.part, 0) for rank in range(self.num_ranks)]
 
-    def pieces_of(self, part: int) -> list[tuple[int, int]]:
-        """The first position and the length of each piece that this part computes."""
+    def lengths_of_pieces(self) -> list[int]:
         if self.num_parts == 1:
-            return [(0, sum(self.sizes))]
+            return [sum(self.sizes)]
         lengths = [0] * self.num_pieces
         for rank in range(self.num_ranks):
             for span in self.spans(rank):
                 lengths[span.piece] = lengths[span.piece] + span.length
+        return lengths
+
+    def pieces_of(self, part: int) -> list[tuple[int, int]]:
+        """The first position and the length of each piece that this part computes."""
+        lengths = self.lengths_of_pieces()
         own = [piece for piece in range(self.num_pieces) if self.part_of(piece) == part]
         return [(sum(lengths[:piece]), lengths[piece]) for piece in own]
 

@@ -32,6 +32,8 @@ class Grid:
         self.unsplit: Dims = (None,) * len(self.meshes)
         # The model joins several sequences, or flattens one for its experts: see rules/rows.py.
         self.joins_rows = self.flattens_rows = False
+        # Its only axis splits weights, and cuts some layer's heads: see rules/rows.py.
+        self.cuts_heads = False
         # Compiled code has taken one of its tensors, and can take only an ordinary DTensor.
         self.meets_compiled_code = False
         self.scope: Any = None

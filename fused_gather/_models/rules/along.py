@@ -222,7 +222,8 @@ def cat(
         if result is not NotImplemented:
             return result
     dims = _dims_of_all(kept, worked if len(kept) > 1 else None, grid)
-    if not _keeps(function, kept[-1], dims, grid):
+    # A cache that is split gets whole keys in a step of generation.
+    if not _keeps(function, kept[-1] if shards.is_split(kept[-1]) else kept[0], dims, grid):
         return NotImplemented
     pairs = zip(tensors, is_kept, strict=True)
     pieces = [shards.take(each, dims if x else grid.unsplit, grid) for each, x in pairs]

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fused_gather import _groups
 from fused_gather._collectives import attention
-from fused_gather._collectives.attention import checks, exchange, masks
+from fused_gather._collectives.attention import by_heads, checks, exchange, masks
 from fused_gather._collectives.attention.tiles import Limits
 from fused_gather._collectives.attention.work import Work
 from fused_gather._collectives.gather import gather_ragged
@@ -18,6 +18,7 @@ from fused_gather._models.engine.masks import is_described
 from fused_gather._models.engine.shards import SHARED
 
 _HEADS, _POSITIONS = 1, 2
+_KEYS_FOR_A_QUERY = 8
 
 
 def attend(
@@ -41,7 +42,8 @@ def attend(
     if key.shape[:3] != value.shape[:3] or not (enable_gqa or query.size(1) == key.size(1)):
         return NotImplemented
     have, options = shards.dims_of(query, grid), (dropout_p, is_causal, scale)
-    if is_torchs and _HEADS not in have and _POSITIONS not in have and query.size(2) == 1:
+    is_whole = _HEADS not in (*have, *shards.dims_of(key, grid)) and _POSITIONS not in have
+    if is_torchs and is_whole and query.size(_POSITIONS) == 1:
         return NotImplemented  # too little work to pay for a collective
     checks.check_shapes(query, key, value)
     checks.check_options(attn_mask, *options, None)
@@ -150,18 +152,38 @@ def _by_heads(
     # Only a split of the queries reads the ranks' own lengths.
     is_even = heads % grid.size(axis) == 0
     sizes = [size] + [0] * (grid.size(axis) - 1) if is_even else grid.lengths(axis, size)
-    work = Work(grid.groups[axis], heads, key_heads, sizes, [key_size], is_causal, True)
+    is_held = [shards.dims_of(each, grid)[axis] == _HEADS for each in operands]
+    stays = key_heads % grid.size(axis) != 0 and is_held[1] and _is_a_step(size, key_size)
+    work = Work(grid.groups[axis], heads, key_heads, sizes, [key_size], is_causal, not stays)
+    if stays:  # each rank takes the queries of the keys that it holds
+        work.heads = [each * (heads // key_heads) for each in grid.lengths(axis, key_heads)]
 
     def own_heads(tensor: Tensor) -> Tensor:
         return masks.own_heads(shards.whole(tensor, grid), operands[0], work)
 
     work.limits = _with_own_sinks(limits, own_heads)
     mask = None if mask is None else own_heads(mask)
-    queries, keys, values, mask = checks.cast_operands(*_own(operands, work, axis, grid), mask)
+    own = _at_the_keys(operands, work, axis, grid) if stays else _own(operands, work, axis, grid)
+    queries, keys, values, mask = checks.cast_operands(*own, mask)
     result = attention.attend_by_piece(queries, keys, values, mask, work, dropout_p, scale)
-    if not is_even:
-        return _gather(result, work)
+    if stays:
+        return gather_ragged(
+            result.transpose(1, 2), 2, work.heads, work.group_name, grad="slice"
+        ).transpose(1, 2)
+    result = result if is_even else by_heads.hand_back(result, work)
     return _join(result, replaced(grid.unsplit, axis, _HEADS), [0, heads, size], grid)
+
+
+def _is_a_step(size: int, key_size: int) -> bool:
+    """Of generation, whose few queries are cheaper to send than the cache."""
+    is_plain = torch.compiler.is_compiling() or torch.is_grad_enabled()
+    return bool(size == 1 or (not is_plain and size * _KEYS_FOR_A_QUERY < key_size))
+
+
+def _at_the_keys(operands: list[Tensor], work: Work, axis: int, grid: Grid) -> list[Tensor]:
+    wanted = [replaced(grid.unsplit, axis, dim) for dim in (SHARED, _HEADS, _HEADS)]
+    query, key, value = shards.take_all(operands, wanted, grid)
+    return [query.split(work.heads, _HEADS)[work.rank], key, value]
 
 
 def _with_own_sinks(limits: Limits | None, own_heads: Any) -> Limits | None:
@@ -185,32 +207,21 @@ def _join(result: Tensor, dims: Dims, shape: list[int], grid: Grid) -> Tensor:
 
 def _own(operands: list[Tensor], work: Work, axis: int, grid: Grid) -> list[Tensor]:
     """This rank's queries of its heads, and those heads' keys and values."""
-    num_split = 0 if work.num_parts > 1 else 1 if work.copies > 1 else 3
-    wanted = [replaced(grid.unsplit, axis, _HEADS if at < num_split else SHARED) for at in range(3)]
-    pieces = shards.take_all(operands, wanted, grid)
-    results = pieces[:num_split]
-    for each in pieces[num_split:]:
-        if results and work.copies > 1:
+    num_even = 0 if work.num_parts > 1 else 1 if work.copies > 1 else 3
+    is_held = [shards.dims_of(each, grid)[axis] == _HEADS for each in operands]
+    dims = [_HEADS if at < num_even or is_held[at] else SHARED for at in range(3)]
+    pieces = shards.take_all(operands, [replaced(grid.unsplit, axis, x) for x in dims], grid)
+    if moved := [at for at in range(num_even, 3) if is_held[at]]:
+        sent = checks.cast_operands(*pieces, None)
+        found = by_heads.collect([sent[at] for at in moved], [at == 0 for at in moved], work)
+        for at, each in zip(moved, found, strict=True):
+            pieces[at] = each
+    for at in [at for at in range(3) if dims[at] == SHARED]:
+        each = pieces[at]
+        if at > 0 and work.copies > 1:
             each = each.repeat_interleave(work.copies, _HEADS)
         each = each.chunk(work.num_columns, _HEADS)[work.column]
-        if not results:
+        if at == 0:
             each = torch.cat([each.narrow(_POSITIONS, *x) for x in work.pieces_of(work.part)], 2)
-        results.append(each)
-    return results
-
-
-def _gather(result: Tensor, work: Work) -> Tensor:
-    """The whole, from each rank's queries of its heads."""
-    lengths = [
-        [length for _, length in work.pieces_of(rank // work.num_columns)]
-        for rank in range(work.num_ranks)
-    ]
-    sizes = [sum(each) for each in lengths]
-    arrived = gather_ragged(result.permute(2, 0, 1, 3), 0, sizes, work.group_name, grad="slice")
-    by_rank = [x.split(each) for x, each in zip(arrived.split(sizes), lengths, strict=True)]
-    rows = []
-    for piece in range(work.num_pieces):
-        first = work.part_of(piece) * work.num_columns
-        columns = by_rank[first : first + work.num_columns]
-        rows.append(torch.cat([x[piece // work.num_parts].transpose(0, 1) for x in columns], 2))
-    return torch.cat(rows, 1).transpose(1, 2)
+        pieces[at] = each
+    return pieces

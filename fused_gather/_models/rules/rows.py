@@ -1,14 +1,18 @@
 """Joins, slices and reshapes of a split dim. Only the rows that change ranks are sent."""
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from fused_gather import _groups
 from fused_gather._chunk import chunk_rows, shard_extent
+from fused_gather._collectives.all_to_all import all_to_all_ragged
+from fused_gather._dtensor import specs
 from fused_gather._models.engine import aliases, copies, shards
 from fused_gather._models.engine.grid import Dims, Grid, replaced
 from fused_gather._models.engine.split import Split
@@ -187,3 +191,43 @@ def reshape(grid: Grid, tensor: Tensor, *shape: Any) -> Any:
     place = replaced(grid.unsplit, 0, 1 - dim), [shape[1 - dim]] * len(grid.axes)
     taken = replaced(grid.unsplit, 0, dim)
     return _moved_view(grid, tensor, taken, move, place, lambda whole: whole.view(shape))
+
+
+def regroup(grid: Grid, function: Any, tensor: Tensor, args: Any) -> Any:
+    """A reshape under `tensor_parallel` that cuts the split dim into other units, as from a layer's
+    columns to heads and back. The shards' ends move to those of the new units."""
+    dim, old = shards.dims_of(tensor, grid)[0], tensor.shape
+    if dim is None or tensor.dim() < 3 or (tensor.dim(), dim) == (3, 1) or specs.tensors_in(args):
+        return NotImplemented
+    twin = torch.empty_strided(old, tensor.stride(), device="meta")
+    new = function(twin, *args).shape
+    if len(new) <= dim or not all([has_static_value(each[dim]) for each in (old, new)]):
+        return NotImplemented
+    if new[dim] in (0, 1, old[dim]) or old[dim] == 1 or new[:dim] != old[:dim] or 0 in old:
+        return NotImplemented
+    count, rank = grid.size(0), grid.rank([0])
+    if chunk_rows(old[dim], count) * new[dim] == chunk_rows(new[dim], count) * old[dim]:
+        return NotImplemented
+    # In units of which both lengths are multiples, so that no size depends on the sequence.
+    units = math.lcm(old[dim], new[dim])
+    have, wanted = ([_ends(x[dim], count, r, units) for r in range(count)] for x in (old, new))
+    total = math.prod(old[dim:])
+    sent = [_overlap(have[rank], each) for each in wanted]
+    received = [_overlap(each, wanted[rank]) for each in have]
+    shape = [*new[:dim], grid.extent(0, new[dim])[0], *new[dim + 1 :]]
+
+    def move(piece: Tensor) -> Tensor:
+        piece = piece.reshape(*old[:dim], sum(sent), total // units)
+        return all_to_all_ragged(piece, dim, dim, sent, received, grid.groups[0]).view(shape)
+
+    place = (dim,), [new[dim]]
+    return _moved_view(grid, tensor, (dim,), move, place, lambda whole: whole.view(new))
+
+
+def _ends(length: int, num_ranks: int, rank: int, units: int) -> tuple[int, int]:
+    rows, first = shard_extent(length, num_ranks, rank)
+    return first * (units // length), (first + rows) * (units // length)
+
+
+def _overlap(one: tuple[int, int], other: tuple[int, int]) -> int:
+    return max(min(one[1], other[1]) - max(one[0], other[0]), 0)

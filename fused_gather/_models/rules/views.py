@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from fused_gather._dtensor import specs
-from fused_gather._models.engine import aliases, copies, layouts, shards, split
+from fused_gather._models.engine import aliases, copies, gradients, layouts, shards, split
 from fused_gather._models.engine.grid import Dims, Grid
 from fused_gather._models.engine.layouts import Layout
 from fused_gather._models.engine.split import Split
@@ -180,13 +180,23 @@ def reshape(grid: Grid, function: Any, tensor: Tensor, /, *args: Any, **kwargs: 
         result = rows.reshape(grid, tensor, *args)
         if result is not NotImplemented:
             return result
+    may_regroup = grid.cuts_heads and not kwargs
     if type(tensor) is not Split:
-        return _by_dtensor(grid, function, tensor, args, kwargs)
+        is_activation = may_regroup and not gradients.is_weight(tensor)
+        result = rows.regroup(grid, function, tensor, args) if is_activation else NotImplemented
+        return (
+            _by_dtensor(grid, function, tensor, args, kwargs)
+            if result is NotImplemented
+            else result
+        )
     planned = _planned(layouts.reshaped, function, tensor, args, kwargs, grid.sizes)
     if planned is None:
         return NotImplemented
     layout, is_view = planned
     if not _is_kept(tensor, layout):
+        result = rows.regroup(grid, function, tensor, args) if may_regroup else NotImplemented
+        if result is not NotImplemented:
+            return result if is_view else pointwise.apply(grid, Tensor.clone, result)
         copy = _gathered(grid, function, tensor, layout.dims, ())
         return reshape(grid, function, copy, *args, **kwargs)
     shard, shape = split.shard_of(tensor), list(layout.shape)

@@ -1,0 +1,114 @@
+"""`tensor_parallel` where the ranks do not divide the heads: bytes, kept memory and the cache."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import fused_gather
+from bench.measure import join_fake_group
+from fused_gather import tensor_parallel
+from tests.models.families import assert_near, both, check_step, logged_gathers, text, tiny
+from tests.support.world import on_ranks
+
+PATHS = "staged", "cuda"
+
+
+@pytest.mark.core
+@on_ranks(2, 3, 4, paths=PATHS)
+def test_values(world):
+    for heads in [(5, 5), (9, 3), (6, 2), (12, 3), (10, 5), (4, 2), (2, 2), (7, 1)]:
+        models = both(world, tensor_parallel, tiny("llama", heads, num_hidden_layers=1))
+        for size in (2, 13):
+            inputs = text(2, size, world.device)
+            with logged_gathers() as log:
+                check_step(*models, inputs)
+                check_step(*models, inputs | {"attention_mask": inputs["labels"] % 4 > 0})
+            assert not log, (heads, log)
+
+
+@pytest.mark.parametrize("heads", [(5, 5), (9, 3), (12, 3)])
+@on_ranks(2, 4, paths=PATHS)
+def test_the_cache_stays_split(world, heads):
+    models = [each.eval() for each in both(world, tensor_parallel, tiny("llama", heads))]
+    tokens, caches = text(2, 31, world.device)["labels"], [None, None]
+    kept = torch.ones_like(tokens).index_fill(1, torch.arange(3, device=world.device), 0)
+    for start, end in [(0, 20), (20, 21), (21, 23), (23, 31)]:
+        with torch.no_grad(), logged_gathers() as log:
+            given = tokens[:, start:end], kept[:, :end]
+            found = [x(*given, cache=y) for x, y in zip(models, caches, strict=True)]
+        assert_near(found[0].logits, found[1].logits)
+        caches = [each.cache for each in found]
+        for each in (caches[0].layers[1].keys, caches[0].layers[1].values):
+            assert each.to_local().size(1) <= -(-heads[1] // world.size) and not log, log
+
+
+class Sent(TorchDispatchMode):
+    """The elements that this rank sends to others, if collectives go round a ring."""
+
+    def __init__(self, rank, count):
+        super().__init__()
+        self.rank, self.count, self.total = rank, count, 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if any(issubclass(each, DTensor) for each in types):
+            return NotImplemented
+        result = op(*args, **kwargs or {})
+        name, others = op.__name__.strip("_"), (self.count - 1) / self.count
+        if op.namespace != "aten" and name.startswith("all_to_all"):
+            sizes = args[5]
+            self.total += args[0].numel() * (1 - sizes[self.rank] / max(sum(sizes), 1))
+        elif op.namespace != "aten" and name.startswith(("gather", "all_gather", "reduce_scatter")):
+            self.total += max(result.numel(), args[0].numel()) * others
+        elif op.namespace != "aten" and name.startswith("all_reduce"):
+            self.total += 2 * args[0].numel() * others
+        return result
+
+
+def sent_by_a_block(heads, rank):
+    """In a step, as that rank of 8."""
+    totals = []
+    join_fake_group(8, rank)
+    try:
+        mesh = init_device_mesh("cpu", (8,))
+        for depth in (1, 2):
+            base = tiny("llama", heads, num_hidden_layers=depth, hidden_size=224)
+            model = tensor_parallel(base, mesh).model
+            with Sent(rank, 8) as sent:
+                model(text(1, 64)["labels"])[0].sum().backward()
+            totals.append(sent.total)
+    finally:
+        fused_gather.disable()
+        dist.destroy_process_group()
+    return totals[1] - totals[0]
+
+
+def test_it_sends_little_more_than_padded_heads():
+    ours, padded = [sent_by_a_block((28, 4), x) for x in range(8)], sent_by_a_block((32, 8), 0)
+    assert padded > 8 * 64 * 224 * 7 / 8 and sum(ours) / 8 <= 1.15 * padded
+
+
+def kept_by(model, inputs):
+    """For the backward pass, beside the weights."""
+    storages = {}
+
+    def pack(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        model(**inputs)
+    for each in model.parameters():
+        own = each.to_local() if isinstance(each, DTensor) else each
+        storages.pop(own.untyped_storage().data_ptr(), None)
+    return sum(each.nbytes() for each in storages.values())
+
+
+@pytest.mark.parametrize("heads", [(5, 5), (5, 1)])
+@on_ranks(3, paths=("staged",))
+def test_it_keeps_little_more_than_its_share(world, heads):
+    base = tiny("llama", heads, use_cache=False, intermediate_size=108)
+    ours, unsplit = (kept_by(x, text(1, 600)) for x in both(world, tensor_parallel, base))
+    assert ours <= 1.5 * unsplit / 3
