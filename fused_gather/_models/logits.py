@@ -1,67 +1,56 @@
-"""`skip_logits=True`: the loss of a language model, from a few rows of its logits at a time.
+"""`skip_logits=True`: the loss of a language model, without its logits.
 
 The head hands back a tensor with no memory, which notes what the model does to it, such as a soft
-cap. The loss then repeats that on each chunk. Any other use computes the logits after all.
+cap. The loss then repeats that on each chunk. Any other use computes the logits after all. In a
+trace the head and those steps run as usual, and the compiler drops them if nothing else reads them.
 """
 
 import contextlib
-import functools
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils.checkpoint import checkpoint
 
 from fused_gather._collectives.all_reduce import all_reduce
-from fused_gather._dtensor import fallback, specs
-from fused_gather._models import rules
-from fused_gather._models.engine import shards
+from fused_gather._dtensor import fallback
+from fused_gather._models import head
+from fused_gather._models.engine import inputs, shards
 from fused_gather._models.engine.grid import Grid, replaced
 from fused_gather._models.engine.shards import SHARED
-from fused_gather._models.rules import losses, pointwise, wholes
-from fused_gather._torch import names
-
-# The logits of one chunk, on each rank.
-_MOST_LOGITS = 2**26
-_CASTS = Tensor.float, Tensor.contiguous
+from fused_gather._models.rules import losses, wholes
+from fused_gather._torch import compiler, names
 
 
-class Deferred(Tensor):
+class Recipe(NamedTuple):
     """What a `Linear` would return, after some functions of each element."""
 
     operands: tuple[Any, ...]
-    steps: tuple[Callable[[Tensor], Tensor], ...]
-    # The autocast of the head's call, and the logits once they are computed.
-    precision: Any
-    value: Tensor | None = None
+    # What autocast would make of them.
+    dtype: torch.dtype
+    steps: tuple[head.Step, ...]
     is_recorded: bool
 
+    def then(self, step: head.Step) -> "Recipe":
+        return Recipe(self.operands, self.dtype, (*self.steps, step), self.is_recorded)
+
+
+class Deferred(Tensor):
+    recipe: Recipe
+    # The logits, once they are computed.
+    value: Tensor | None = None
+
     @staticmethod
-    def of(operands: tuple[Any, ...], steps: tuple[Any, ...], precision: Any) -> "Deferred":
-        hidden, weight, _ = operands
-        dtype = precision["dtype"] if precision["enabled"] else hidden.dtype
-        probe = torch.zeros(1, dtype=dtype, device=hidden.device)
-        for step in steps:
-            probe = step(probe)
+    def of(recipe: Recipe) -> "Deferred":
+        hidden, weight, _ = recipe.operands
+        dtype = head.apply(
+            torch.zeros(1, dtype=recipe.dtype, device=hidden.device), recipe.steps
+        ).dtype
         shape = *hidden.shape[:-1], weight.size(0)
-        tensor = names.make_wrapper(Deferred, shape, dtype=probe.dtype, device=probe.device)
-        tensor.operands, tensor.steps, tensor.precision = operands, steps, precision
-        tensor.is_recorded = torch.is_grad_enabled()
+        tensor = names.make_wrapper(Deferred, shape, dtype=dtype, device=hidden.device)
+        tensor.recipe = recipe
         return tensor
-
-    def is_pending(self) -> bool:
-        """Whether more can be put off, and still be recorded as it would be now."""
-        return self.value is None and self.is_recorded == torch.is_grad_enabled()
-
-    def compute(self, *operands: Any) -> Tensor:
-        with torch.autocast(**self.precision):
-            result = F.linear(*operands)
-        for step in self.steps:
-            result = step(result)
-        return result
 
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -77,33 +66,65 @@ class Deferred(Tensor):
 
 
 class _DeferHead(TorchFunctionMode):
-    def __init__(self, head: Any) -> None:
+    def __init__(self, layer: Any) -> None:
         super().__init__()
-        self.head = head
+        self.layer, self.is_traced = layer, torch.compiler.is_compiling()
+        # In a trace: the latest logits, their recipe, and the versions of them and their operands.
+        self.noted: Any = None
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if self.is_traced != torch.compiler.is_compiling():
+            return function(*args, **kwargs)
+        recipe = self.recipe_of(args[0]) if args else None
+        if recipe is not None:
+            step = head.as_step(function, args, kwargs)
+            recipe = None if step is None else recipe.then(step)
+        elif function is F.linear and len(args) == 3 and args[1] is self.layer.weight:
+            recipe = _of_head(args)
+        if self.is_traced:
+            result = function(*args, **kwargs)
+            if recipe is not None:
+                self.noted = result, recipe, _versions(result, recipe)
+            return result
+        if recipe is not None:
+            return Deferred.of(recipe)
         if Deferred not in types:
-            is_head = function is F.linear and len(args) == 3 and args[1] is self.head.weight
-            if not is_head or args[0].dim() != 3:
-                return function(*args, **kwargs)
-            kind = args[0].device.type
-            state = torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)
-            return Deferred.of(
-                args, (), {"device_type": kind, "enabled": state[0], "dtype": state[1]}
-            )
-        row, first = rules.row_of(function), args[0] if args else kwargs
+            return function(*args, **kwargs)
         if function in _READ_NO_HISTORY:
             with names.DisableTorchFunction():
                 return function(*args, **kwargs)
-        is_alone = type(first) is Deferred and len(specs.tensors_in([args, kwargs])) == 1
-        is_of_each = (row.rule is pointwise.apply or function in _CASTS) and not kwargs
-        if is_alone and is_of_each and first.is_pending():
-            steps = *first.steps, lambda x: function(x, *args[1:])
-            return Deferred.of(first.operands, steps, first.precision)
         return wholes.call_with(computed, function, args, kwargs)
+
+    def recipe_of(self, tensor: Any) -> Recipe | None:
+        """If more can be put off, and still be recorded as it would be now."""
+        if type(tensor) is Deferred and tensor.value is None:
+            recipe = tensor.recipe
+        elif self.noted is not None and isinstance(tensor, Tensor) and tensor is self.noted[0]:
+            recipe = self.noted[1]
+            if not torch.compiler.is_compiling() or self.noted[2] != _versions(tensor, recipe):
+                return None
+        else:
+            return None
+        return recipe if recipe.is_recorded == torch.is_grad_enabled() else None
+
+
+def _of_head(operands: tuple[Any, ...]) -> Recipe | None:
+    hidden, kind = operands[0], operands[0].device.type
+    is_cast = torch.is_autocast_enabled(kind) and hidden.dtype != torch.float64
+    dtype = torch.get_autocast_dtype(kind) if is_cast else hidden.dtype
+    return Recipe(operands, dtype, (), torch.is_grad_enabled()) if hidden.dim() == 3 else None
+
+
+def _versions(logits: Tensor, recipe: Recipe) -> list[Any]:
+    return [inputs.version_of(each) for each in (logits, recipe.operands[0])]
+
+
+def recipe_of(logits: Tensor) -> Recipe | None:
+    modes = [each for each in names.function_modes() if type(each) is _DeferHead]
+    return modes[-1].recipe_of(logits) if modes else None
 
 
 _READ_NO_HISTORY = {
@@ -117,43 +138,50 @@ def computed(tensor: Any) -> Any:
         return tensor
     if tensor.value is None:
         fallback.say_once("computes all logits despite skip_logits, since this line reads them")
-        with torch.set_grad_enabled(tensor.is_recorded):
-            tensor.value = tensor.compute(*tensor.operands)
+        operands, dtype, steps, is_recorded = tensor.recipe
+        with torch.set_grad_enabled(is_recorded):
+            hidden, weight, bias = operands
+            with torch.autocast(hidden.device.type, dtype, dtype in (torch.half, torch.bfloat16)):
+                product = F.linear(hidden, weight, bias=bias)
+            tensor.value = head.apply(product, steps)
     return tensor.value
 
 
+def _cast(tensor: Any, dtype: torch.dtype) -> Any:
+    return None if tensor is None else tensor.to(dtype)
+
+
 def deferring(module: Any) -> Any:
-    head = module.get_output_embeddings() if hasattr(module, "get_output_embeddings") else None
-    is_linear = type(head) is torch.nn.Linear  # FSDP2 would free the weight of a unit of its own
-    return _DeferHead(head) if is_linear else contextlib.nullcontext()
+    layer = module.get_output_embeddings() if hasattr(module, "get_output_embeddings") else None
+    is_linear = type(layer) is torch.nn.Linear  # FSDP2 would free the weight of a unit of its own
+    # Between two graphs, compiled code might be handed a tensor with no memory.
+    is_between = not torch.compiler.is_compiling() and names.dynamo_callback() is not None
+    can_defer = is_linear and not is_between and not compiler.is_exporting()
+    return _DeferHead(layer) if can_defer else contextlib.nullcontext()
 
 
-def total_loss(logits: Deferred, labels: Tensor, ignore_index: int, grid: Grid) -> Tensor:
+def total_loss(recipe: Recipe, labels: Tensor, ignore_index: int, grid: Grid) -> Tensor:
     """The sum of the cross entropies. The scope is off."""
-    hidden, weight, bias = logits.operands
+    hidden, weight, bias = recipe.operands
     axis, size = grid.axes[-1], weight.size(0)
     is_by_class = grid.weights is not None and shards.dims_of(weight, grid)[axis] == 0
     # Each axis splits the positions, but for one that splits the classes.
     rows, classes = (1,) * len(grid.axes), (SHARED,) * len(grid.axes)
     if is_by_class:
         rows, classes = replaced(rows, axis, SHARED), replaced(classes, axis, 0)
-    hidden, labels = (shards.take(x, rows, grid).flatten(0, 1) for x in (hidden, labels))
-    weight, bias = (x if x is None else shards.take(x, classes, grid) for x in (weight, bias))
-
-    def loss_of(part: Tensor, target: Tensor) -> Tensor:
-        with names.DisableTorchFunction():
-            own = logits.compute(part, weight, bias).float()
-            if not is_by_class:
-                return F.cross_entropy(own, target, ignore_index=ignore_index, reduction="sum")
-            each = losses.over_classes(grid, axis, own, size, target, 0.0)
-            return each.masked_fill(target == ignore_index, 0).sum()
-
-    # The ranks that split the classes must cut alike.
-    count = max(_MOST_LOGITS * (grid.size(axis) if is_by_class else 1) // size, 1)
-    pairs = zip(hidden.split(count), labels.split(count), strict=True)
-    options: Any = {"use_reentrant": False, "preserve_rng_state": False}
-    run = loss_of if len(hidden) <= count else functools.partial(checkpoint, loss_of, **options)
-    total = torch.stack([run(*each) for each in pairs]).sum()
+    hidden, labels = [shards.take(x, rows, grid).flatten(0, 1) for x in (hidden, labels)]
+    weight, bias = [x if x is None else shards.take(x, classes, grid) for x in (weight, bias)]
+    hidden, weight, bias = [_cast(each, recipe.dtype) for each in (hidden, weight, bias)]
+    index = losses.own_class(grid, axis, size, labels) if is_by_class else labels.clamp(0, size - 1)
+    sums, picked = head.sum_and_pick(hidden, weight, bias, recipe.steps, index)
+    if is_by_class:
+        picked = picked.masked_fill(~losses.is_own_class(grid, axis, size, labels), 0)
+    each_loss = losses.of_terms(grid, axis, sums, picked) if is_by_class else sums - picked
+    total = each_loss.masked_fill(labels == ignore_index, 0).sum()
     for each in grid.axes:
         total = all_reduce(total, grid.groups[each]) if rows[each] == 1 else total
     return total
+
+
+def hide_from_dynamo() -> None:
+    compiler.never_compile(_DeferHead.__torch_function__, deferring, recipe_of)

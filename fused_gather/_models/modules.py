@@ -94,11 +94,8 @@ def _without_logits(module: nn.Module, forward: Any, /, *args: Any, **kwargs: An
             f"skip_logits=True leaves this {type(module).__name__} only its loss, but it got no "
             "labels; pass labels=, or leave skip_logits out"
         )
-    if torch.compiler.is_compiling() or names.dynamo_callback() is not None:
+    with logits.deferring(module):
         result = forward(*args, **kwargs)
-    else:
-        with logits.deferring(module):
-            result = forward(*args, **kwargs)
     if _logits_of(result) is None:
         return result
     if isinstance(result, tuple):
@@ -250,6 +247,7 @@ def hide_from_dynamo() -> None:
     """Between two graphs it would compile each of these as a function of its own."""
     inputs.hide_from_dynamo()
     sums.hide_from_dynamo()
+    logits.hide_from_dynamo()
     torch.compiler.allow_in_graph(masks.described)
     compiler.never_compile(masks.Described.__torch_dispatch__.__func__)  # type: ignore[attr-defined]
     compiler.never_compile(Split.__torch_function__, Agreement.before_call, outputs.made_whole)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
+from torch import fx
 
 from fused_gather._torch import names
 
@@ -15,6 +16,7 @@ from fused_gather._torch import names
 _reasons: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 # From `comptime`, which returns nothing, to the traced code.
 _answers: list[Any] = []
+_KEEP_STEPS = "unsqueeze", "expand", "view", "reshape", "contiguous", "long", "add"
 
 
 def is_compiling() -> bool:
@@ -63,6 +65,17 @@ def _find_answer(frame: Any) -> None:
 @torch.compiler.assume_constant_result
 def _take_answer() -> Any:
     return _answers.pop()
+
+
+def origin_of(node: fx.Node) -> fx.Node:
+    """The tensor from which this one came by views, casts, and sums with a number."""
+    while node.op != "placeholder" and getattr(node.target, "__name__", node.target) in _KEEP_STEPS:
+        first, *rest = node.all_input_nodes
+        is_alone = not any(isinstance(x.meta.get("example_value"), torch.Tensor) for x in rest)
+        if first is not node.args[0] or not is_alone:
+            break
+        node = first
+    return node
 
 
 def look_into(function: Any) -> tuple[str, str, dict[str, Any]]:

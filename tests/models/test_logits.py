@@ -7,9 +7,10 @@ import torch
 from torch.distributed.fsdp import fully_shard
 
 from fused_gather import tensor_parallel
-from fused_gather._models import logits
+from fused_gather._models import head
 from tests.models.families import assert_near, both, each_call, logged_gathers, text, tiny
 from tests.models.test_two_dims import split
+from tests.support.compiling import Recorder, one_graph_after
 from tests.support.models import Tensors
 from tests.support.world import on_ranks
 
@@ -17,7 +18,7 @@ PATHS = "staged", "cuda"
 
 
 def in_chunks_of(count):
-    return mock.patch.object(logits, "_MOST_LOGITS", count)
+    return mock.patch.object(head, "_MOST_LOGITS", count)
 
 
 def check(model, unsharded, inputs, tolerance=1e-3):
@@ -96,10 +97,17 @@ def test_a_metric_that_reads_them_without_a_gradient_leaves_the_loss_its_own(wor
 @pytest.mark.slow
 @each_call
 @on_ranks(2, paths=("staged",))
-def test_compiled(world, call):
-    model, unsharded = both(world, call, tiny("llama", use_cache=False, num_hidden_layers=1))
-    model.compile(backend="aot_eager", fullgraph=True)
-    check(model, unsharded, text(2, 13, world.device))
+def test_a_graph_holds_no_logits(world, call):
+    options = {"final_logit_softcapping": 0.5, "attn_logit_softcapping": None, "vocab_size": 4000}
+    base = tiny("gemma2", use_cache=False, num_hidden_layers=1, **options)
+    model, unsharded = both(world, call, base)
+    model.compile(backend=(graphs := Recorder()), fullgraph=True, dynamic=True)
+    for step, size in enumerate((13, 22)):
+        with one_graph_after(step):
+            check(model, unsharded, text(2, size, world.device))
+    values = [x.meta.get("val") for each in graphs.forward + graphs.backward for x in each.nodes]
+    shapes = [each.shape for each in values if isinstance(each, torch.Tensor)]
+    assert shapes and not [x for x in shapes if x[-1:] in ((2000,), (4000,)) and x[0] != 32]
 
 
 @each_call

@@ -21,7 +21,7 @@ from tests.models.families import (
     tiny,
 )
 from tests.models.test_two_dims import split
-from tests.support.compiling import one_graph_after
+from tests.support.compiling import Recorder, calls, one_graph_after
 from tests.support.models import Tensors
 from tests.support.world import on_ranks
 
@@ -221,3 +221,17 @@ class Shapes(TorchDispatchMode):
         result = op(*args, **kwargs or {})
         self.shapes.add(tuple(result.shape) if type(result) is torch.Tensor else None)
         return result
+
+
+@pytest.mark.slow
+@on_ranks(2, paths=("staged",))
+def test_a_graph_builds_no_mask_for_positions_that_only_count(world):
+    model, unsharded = both(
+        world, context_parallel, tiny("llama", use_cache=False, num_hidden_layers=1)
+    )
+    model.compile(backend=(graphs := Recorder()), fullgraph=True, dynamic=True)
+    for step, size in enumerate((13, 4100)):
+        with one_graph_after(step):
+            check_step(model, unsharded, text(1, size))
+    (kernel,) = calls(graphs.forward[0], "scaled_dot_product")
+    assert kernel.kwargs.get("attn_mask") is None and kernel.args[4] is True

@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 
-from fused_gather._collectives.attention import kernels
+from fused_gather._collectives.attention import cudnn, kernels
 from fused_gather._torch import names
 
 _ASK_FOR_THE_DEVICE = (
@@ -95,6 +95,7 @@ def gpu_branches(world):
     patches = [
         *(_answering("is_cuda", True), _answering("is_cpu", False)),
         mock.patch.multiple(names, flash_attention=flash, efficient_attention=efficient),
+        mock.patch.object(cudnn, "is_chosen", return_value=False),
         mock.patch.multiple(kernels, F=functions, **choices),
     ]
     with contextlib.ExitStack() as stack:
@@ -105,20 +106,25 @@ def gpu_branches(world):
 
 @contextlib.contextmanager
 def cudnn_on_the_cpu(shapes):
-    def forward(query, key, value, bias, _, dropout_p=0.0, is_causal=False, *rest, **options):
+    def ungrouped(query, *others):
+        return [x.repeat_interleave(query.size(1) // x.size(1), 1) for x in others]
+
+    def forward(query, key, value, bias, _, dropout_p=0.0, is_causal=False, *rest, scale=None):
         shapes.append((query.size(2), key.size(2)))
-        result = torch.empty_like(query).copy_(by_definition(query, key, value, bias, is_causal))
-        sums = scores_of(query, key, bias, is_causal).logsumexp(-1, keepdim=True)
-        seeds = torch.tensor(0), torch.tensor(0)
+        key, value = ungrouped(query, key, value)
+        result = by_definition(query, key, value, bias, is_causal, scale)
+        sums = scores_of(query, key, bias, is_causal, scale).logsumexp(-1, keepdim=True)
+        seeds, result = (torch.tensor(0), torch.tensor(0)), torch.empty_like(query).copy_(result)
         return result, sums.contiguous(), None, None, *shapes[-1], *seeds, None
 
-    def backward(grad, query, key, value, result, sums, _, __, bias, *rest, **options):
-        assert rest[2:4] == (query.size(2), key.size(2))
-        weights = (scores_of(query, key, bias, rest[-1]) - sums).exp()
+    def backward(grad, query, key, value, result, sums, _, __, bias, *rest, scale=None):
+        assert rest[2:4] == (query.size(2), key.size(2)) and result.shape == grad.shape
+        inputs, (key, value) = (query, key, value), ungrouped(query, key, value)
+        weights = (scores_of(query, key, bias, rest[-1], scale) - sums).exp()
         scores = weights * (grad @ value.mT - (grad * result).sum(-1, keepdim=True))
-        scores = scores / math.sqrt(query.size(-1))
+        scores = scores * (scale or query.size(-1) ** -0.5)
         grads = scores @ key, scores.mT @ query, weights.mT @ grad
-        inputs = query, key, value
+        grads = [g.unflatten(1, (x.size(1), -1)).sum(2) for x, g in zip(inputs, grads, strict=True)]
         return tuple(torch.empty_like(x).copy_(g) for x, g in zip(inputs, grads, strict=True))
 
     with torch.library._scoped_library("aten", "IMPL") as library:

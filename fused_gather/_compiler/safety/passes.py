@@ -82,6 +82,11 @@ def pin_to_the_backward(graph: fx.Graph) -> None:
     if not holds_ours(graph):
         return
     recomputed: set[fx.Node] = set()
+    # A pass that turns a symbolic float into a tensor leaves its new nodes with no tag.
+    of_the_forward: set[fx.Node] = set()
+    for node in reversed(graph.nodes):
+        if node in of_the_forward or node.meta.get("partitioner_tag") == "is_forward":
+            of_the_forward.update(node.all_input_nodes)
     for node in graph.nodes:
         is_torchs = getattr(node.target, "namespace", None) == "_c10d_functional"
         is_needed = IDENTITY in node.meta or recomputed & set(node.all_input_nodes)
@@ -89,6 +94,7 @@ def pin_to_the_backward(graph: fx.Graph) -> None:
             continue
         # The backward of an autograd.Function has no tag.
         tag = node.meta.get("partitioner_tag", "is_backward" if is_needed else None)
+        tag = "is_forward" if node in of_the_forward else tag
         is_size = isinstance(node.meta.get("val"), int | torch.SymInt)
         if names.must_recompute(node):
             recomputed.add(node)

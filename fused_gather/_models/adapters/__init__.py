@@ -26,6 +26,8 @@ PATCHES: list[Change] = [
     Wrap(f"{_TRAINER}._get_dataloader", "self, ...", trainer.make_loader),
     Entries("transformers.masking_utils:AttentionMaskInterface._global_mapping",
             {"sdpa": masks.for_sdpa, "eager": masks.for_eager, "flex_attention": masks.for_flex}),
+    Wrap("transformers.masking_utils:find_packed_sequence_indices", "position_ids",
+         masks.find_documents),
     Wrap("transformers.modeling_utils:AttentionInterface.get_interface",
          "self, attn_implementation, default", attention.choose),
     Wrap("transformers.integrations.sdpa_attention:use_gqa_in_sdpa", "attention_mask, key, ...",

@@ -9,14 +9,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from fused_gather._collectives.attention import tiles
 from fused_gather._dtensor import fallback
 from fused_gather._models import scope
 from fused_gather._models.engine import inputs, masks
 from fused_gather._models.engine.grid import is_long
-from fused_gather._torch import compiler
+from fused_gather._torch import compiler, names
 
 _CHECKED_ROWS = 8
 _FAR = 2**40
@@ -54,6 +54,25 @@ def for_flex(original: Callable[..., Any], *args: Any, **given: Any) -> Any:
 
     always = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
     return for_sdpa(sdpa_mask, **{**given, **always})
+
+
+def find_documents(original: Callable[..., Any], position_ids: Tensor) -> Any:
+    """In a trace transformers takes any positions for packed ones, even its own `arange`."""
+    is_ours = torch.compiler.is_dynamo_compiling() and scope.active_grid() is not None
+    return None if is_ours and compiler.ask(_only_counts, position_ids) else original(position_ids)
+
+
+def _only_counts(node: fx.Node) -> bool:
+    origin, value = compiler.origin_of(node), node.meta["example_value"]
+    if origin.target is not torch.arange or len(origin.args) > 2 or "step" in origin.kwargs:
+        return False
+    is_one_row = names.statically_known_true(origin.meta["example_value"].numel() == value.size(-1))
+    return is_one_row and not value.is_inference() and _is_unwritten(node, origin)
+
+
+def _is_unwritten(node: fx.Node, origin: fx.Node) -> bool:
+    is_own = node.meta["example_value"]._version == 0
+    return is_own and (node is origin or _is_unwritten(node.all_input_nodes[0], origin))
 
 
 def _needs_none(given: dict[str, Any]) -> bool:

@@ -18,7 +18,7 @@ from fused_gather._dtensor.scope import enter_in_forward, scopes_of
 from fused_gather._models import agreement, scope, versions, weights
 from fused_gather._models.engine import inputs, shards
 from fused_gather._models.engine.grid import Grid, replaced
-from fused_gather._models.logits import Deferred, computed, total_loss
+from fused_gather._models.logits import computed, recipe_of, total_loss
 from fused_gather._models.rules import losses
 
 
@@ -112,9 +112,9 @@ def _next_token_loss(
 ) -> Tensor:
     """Transformers' loss, on this rank's positions. It would merge them with the batch."""
     grid = scope.active_grid()
-    is_deferred = type(logits) is Deferred and logits.is_pending()
-    logits = logits if is_deferred else computed(logits)
-    if grid is None or not (is_deferred or _has_own_positions(logits, grid)):
+    recipe = recipe_of(logits)
+    logits = computed(logits) if recipe is None else logits
+    if grid is None or (recipe is None and not _has_own_positions(logits, grid)):
         options = num_items_in_batch, ignore_index, shift_labels
         return original(logits, labels, vocab_size, *options, **kwargs)
     if shift_labels is None:
@@ -123,9 +123,9 @@ def _next_token_loss(
     losses.check_labels(shift_labels, vocab_size, ignore_index)
     if num_items_in_batch is None:
         num_items_in_batch = (shift_labels != ignore_index).sum()
-    if is_deferred:
+    if recipe is not None:
         shift_labels = shift_labels.reshape(logits.shape[:2])
-        total = inputs.unseen(total_loss, logits, shift_labels, ignore_index, grid)
+        total = inputs.unseen(total_loss, recipe, shift_labels, ignore_index, grid)
         return total / torch.as_tensor(num_items_in_batch, device=total.device)
     own = [
         inputs.unseen(_own_positions, x, grid)

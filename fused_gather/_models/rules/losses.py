@@ -58,21 +58,39 @@ def check_labels(labels: Tensor, num_classes: int, ignore_index: int) -> None:
 def over_classes(
     grid: Grid, axis: int, logits: Tensor, size: int, target: Tensor, smoothing: float
 ) -> Tensor:
-    """Each rank sends two numbers for each token."""
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    rows, start = grid.extent(axis, size)
-    own = (target - start).clamp(0, rows - 1)
-    total, picked = _SumAndPick.apply(logits, own[:, None])
-    picked = picked.masked_fill(own != target - start, 0)
+    total, picked = sum_and_pick(logits, own_class(grid, axis, size, target))
+    picked = picked.masked_fill(~is_own_class(grid, axis, size, target), 0)
     if smoothing > 0:
         picked = picked * (1 - smoothing) + logits.sum(1) * (smoothing / size)
+    return of_terms(grid, axis, total, picked)
+
+
+def own_class(grid: Grid, axis: int, size: int, target: Tensor) -> Tensor:
+    """Its place among this rank's classes, or any if it is none of them."""
+    rows, start = grid.extent(axis, size)
+    return (target - start).clamp(0, rows - 1)
+
+
+def is_own_class(grid: Grid, axis: int, size: int, target: Tensor) -> Tensor:
+    rows, start = grid.extent(axis, size)
+    return (target >= start) & (target < start + rows)
+
+
+def of_terms(grid: Grid, axis: int, total: Tensor, picked: Tensor) -> Tensor:
+    """Each token's loss, for which each rank sends two numbers."""
     terms = torch.stack([total, picked])[None]
     terms = gather_unpad(terms, 0, grid.size(axis), grid.groups[axis], grad="slice")
     return terms[:, 0].logsumexp(0) - terms[:, 1].sum(0)
 
 
+def sum_and_pick(logits: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's `logsumexp`, and one of its logits."""
+    return _SumAndPick.apply(logits, index[:, None])
+
+
 class _SumAndPick(torch.autograd.Function):
-    """Each row's `logsumexp`, and one of its logits. Their gradient takes one temporary."""
+    """Its gradient takes one temporary."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,120 @@
+"""The peak memory of a training step of Llama 3 8B at long lengths, under `context_parallel`.
+
+It runs as one of 8 ranks on the fake process group, in bfloat16 with FSDP2 and checkpointing, and
+without an optimizer. The figure is the peak of CUDA's allocator, with the weights and gradients.
+Masks depend on values, so the inputs stay on the host, where the stand-in's kernels do not spoil
+them. `accelerate` is torch's context parallelism as Accelerate sets it up, with TRL's chunked loss.
+"""
+
+import argparse
+import contextlib
+import gc
+import sys
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from transformers import LlamaConfig, LlamaForCausalLM, masking_utils
+
+import fused_gather
+from bench import measure
+from bench.lengths import LLAMA_3_8B, RANKS
+from bench.report import add_output_option, hardware, print_table, progress, save_json
+
+DOCUMENT = 32749
+# Whose split it is, the tokens, the batch, and whether checkpoints go to the host.
+CASES = [
+    ("ours", 131_071, "plain", False),
+    ("ours", 131_071, "padded", False),
+    ("ours", 1_048_573, "packed", False),
+    ("ours", 1_048_573, "packed", True),
+    ("ours", 1_048_576, "plain", False),
+    ("accelerate", 1_048_576, "plain", False),
+    ("ours", 1_048_576, "plain", True),
+    ("accelerate", 1_048_576, "plain", True),
+]
+
+
+@contextlib.contextmanager
+def masks_from_the_host(positions: Any, padding: Any) -> Iterator[None]:
+    """Transformers' own code makes the mask, from a copy of the inputs that has real values."""
+    source = sys.modules[LlamaForCausalLM.__module__]
+
+    def create(config: Any, inputs_embeds: Any, **_: Any) -> Any:
+        like = torch.empty(1, inputs_embeds.size(1), 0, device="cpu")
+        return masking_utils.create_causal_mask(config, like, padding, None, positions)
+
+    with mock.patch.object(source, "create_causal_mask", create):
+        yield
+
+
+def by_accelerate(model: Any, mesh: Any, tokens: torch.Tensor) -> None:
+    from accelerate.big_modeling import _attach_context_parallel_hooks
+    from torch.distributed.tensor.experimental import context_parallel
+    from trl.kernels.chunked_logprob import ChunkedLogProbFunction
+    from trl.trainer.utils import _CHUNKED_LOGPROB_CHUNK_SIZE
+
+    _attach_context_parallel_hooks(model)
+    buffers = [tokens.clone(), torch.arange(tokens.size(1), device="cuda")[None]]
+
+    def loss(input_ids: Any, position_ids: Any) -> Any:
+        hidden = model.model(input_ids, position_ids=position_ids)[0][0]
+        operands = hidden, model.lm_head.weight, None, input_ids[0]
+        return ChunkedLogProbFunction.apply(*operands, 1.0, _CHUNKED_LOGPROB_CHUNK_SIZE)[0]
+
+    model.forward = loss
+    with context_parallel(
+        mesh, buffers=buffers, buffer_seq_dims=[1, 1], no_restore_buffers=set(buffers)
+    ):
+        model(*buffers).sum().backward()
+
+
+def peak(whose: str, length: int, batch: str, offload: bool, depth: int) -> float:
+    gc.collect()
+    config = LlamaConfig(vocab_size=128256, num_hidden_layers=depth, use_cache=False, **LLAMA_3_8B)
+    with torch.device("meta"):
+        model: Any = LlamaForCausalLM(config).bfloat16()
+    model, mesh = model.to_empty(device="cuda"), init_device_mesh("cuda", (RANKS,))
+    if whose == "ours":
+        fused_gather.context_parallel(model, mesh)
+    model.activation_checkpointing_enable(offload=offload)
+    for each in (*model.model.layers, model):
+        fully_shard(each, mesh=mesh)
+    tokens, places = torch.zeros(1, length, dtype=torch.long, device="cuda"), torch.arange(length)
+    positions = places[None] % DOCUMENT if batch == "packed" else None
+    padding = places[None] < length - 1000 if batch == "padded" else None
+    torch.cuda.reset_peak_memory_stats()
+    with masks_from_the_host(positions, padding):
+        if whose == "ours":
+            model(input_ids=tokens, labels=tokens, skip_logits=True).loss.backward()
+        else:
+            by_accelerate(model, mesh, tokens)
+    fused_gather.disable()
+    return torch.cuda.max_memory_allocated() / 2**30
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--blocks", type=int, default=32)
+    parser.add_argument("--cases", type=int, nargs="*", help="by their numbers, from 0")
+    add_output_option(parser)
+    args = parser.parse_args()
+    if not torch.cuda.is_available():
+        sys.exit("there is no CUDA device; put `python -m tests.stand_in` in front")
+    measure.join_fake_group(RANKS)
+    rows: list[dict[str, Any]] = []
+    for whose, length, batch, offload in [CASES[x] for x in args.cases] if args.cases else CASES:
+        found = peak(whose, length, batch, offload, args.blocks)
+        row = {"split": whose, "tokens": str(length), "batch": batch, "offload": str(offload)}
+        rows.append(row | {"GiB": f"{found:.2f}"})
+        progress(str(rows[-1]))
+    save_json(args.out / "long.json", hardware("cuda"), rows)
+    print(f"\nlong: torch {torch.__version__}, {hardware('cuda')}")
+    print_table(list(rows[0]), [list(row.values()) for row in rows])
+
+
+if __name__ == "__main__":
+    main()
