@@ -13,10 +13,10 @@ from torch.overrides import TorchFunctionMode
 
 from fused_gather import _patches, _switch
 from fused_gather._dtensor.scope import name_of_forward
-from fused_gather._models import logits
+from fused_gather._models import logits, saving
 from fused_gather._models.agreement import Agreement
 from fused_gather._models.engine import columns, inputs, masks, outputs, shards, sums
-from fused_gather._models.engine.grid import Grid, replaced
+from fused_gather._models.engine.grid import Grid, is_long, replaced
 from fused_gather._models.engine.split import Split
 from fused_gather._models.rules import layers
 from fused_gather._models.scope import ModelScope
@@ -73,7 +73,11 @@ class Entry:
         if not torch.compiler.is_compiling():
             self.scope.of_this_call.clear()
         self.agreement.before_call(module, args, kwargs)
-        result = self.scope.run(forward, *args, **kwargs)
+        if torch.compiler.is_compiling():
+            result = self.scope.run(forward, *args, **kwargs)
+        else:
+            with saving.of_the_caller():
+                result = self.scope.run(forward, *args, **kwargs)
         has_loss = module.training and kwargs.get("labels") is not None
         return outputs.made_whole(result, _logits_of(result) if has_loss else None, grid)
 
@@ -147,15 +151,20 @@ def gather_for_columns(
     **kwargs: Any,
 ) -> Any:
     """A module with several column-split layers, which thus share one gather. The results of those
-    named in `whole` are needed whole, and share another. In a step of generation and under both
-    calls, so do those named in `odd`, which also has the layers whose heads are cut."""
+    named in `whole` are needed whole, and share another. `odd` adds those whose heads are cut."""
     if odd:
         state = args[0] if args else kwargs.get("hidden_states", kwargs.get("x"))
-        is_step = isinstance(state, Tensor) and state.dim() >= 2 and state.size(-2) == 1
-        together = odd if is_step or not grid.cuts_heads else whole
+        together = whole if _keeps_odd_heads_split(state, grid) else odd
         found = [base_layer(getattr(module, name)) for name in together]
         forward = functools.partial(_run_with_products, grid, found, forward)
     return inputs.run_on_copies(lambda x: columns.gathered(x, grid), (), forward, args, kwargs)
+
+
+def _keeps_odd_heads_split(state: Any, grid: Grid) -> bool:
+    """That takes more collectives than a gather, and far fewer bytes. It also splits a cache."""
+    if not (grid.cuts_heads and isinstance(state, Tensor) and state.dim() >= 2):
+        return False
+    return is_long(state.size(-2)) if torch.is_grad_enabled() else bool(state.size(-2) != 1)
 
 
 def _run_with_products(grid: Grid, found: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -248,10 +257,12 @@ def hide_from_dynamo() -> None:
     inputs.hide_from_dynamo()
     sums.hide_from_dynamo()
     logits.hide_from_dynamo()
+    compiler.never_compile(saving.of_the_caller, saving.enter)
     torch.compiler.allow_in_graph(masks.described)
     compiler.never_compile(masks.Described.__torch_dispatch__.__func__)  # type: ignore[attr-defined]
     compiler.never_compile(Split.__torch_function__, Agreement.before_call, outputs.made_whole)
     compiler.never_compile(_Products.__torch_function__, _Products.__init__, _is_ready)
+    compiler.never_compile(_keeps_odd_heads_split)
     compiler.never_compile(ModelScope.__torch_function__, ModelScope.is_entered)
     compiler.only_inline(Entry.forward, ModelScope.run, _run_with_products, _without_logits)
     compiler.only_inline(split_sequence, gather_for_columns, gather_for_router)

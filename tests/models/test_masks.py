@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fused_gather import context_parallel, tensor_parallel
-from fused_gather._collectives.attention import tiles
+from fused_gather._collectives.attention import exchange, tiles
 from fused_gather._models.engine import grid
 from tests.models.families import (
     assert_near,
@@ -235,3 +235,11 @@ def test_a_graph_builds_no_mask_for_positions_that_only_count(world):
             check_step(model, unsharded, text(1, size))
     (kernel,) = calls(graphs.forward[0], "scaled_dot_product")
     assert kernel.kwargs.get("attn_mask") is None and kernel.args[4] is True
+
+
+@on_ranks(2, paths=("staged",))
+def test_key_heads_are_not_repeated_before_they_are_sent(world):
+    model, _ = both(world, context_parallel, tiny("llama", (8, 2), use_cache=False))
+    with mock.patch.object(exchange, "collect", wraps=exchange.collect) as collect:
+        model(**dict(batches(world))["left"])
+    assert collect.call_args.args[1].size(1) == 2

@@ -11,22 +11,36 @@ import fused_gather
 from bench.measure import join_fake_group
 from fused_gather import tensor_parallel
 from tests.models.families import assert_near, both, check_step, logged_gathers, text, tiny
+from tests.models.test_masks import at_any_length
+from tests.support.compiling import one_graph_after
 from tests.support.world import on_ranks
 
 PATHS = "staged", "cuda"
 
 
 @pytest.mark.core
-@on_ranks(2, 3, 4, paths=PATHS)
+@on_ranks(3, slow=(2, 4), paths=PATHS)
 def test_values(world):
     for heads in [(5, 5), (9, 3), (6, 2), (12, 3), (10, 5), (4, 2), (2, 2), (7, 1)]:
         models = both(world, tensor_parallel, tiny("llama", heads, num_hidden_layers=1))
         for size in (2, 13):
             inputs = text(2, size, world.device)
-            with logged_gathers() as log:
+            with at_any_length(), logged_gathers() as log:
                 check_step(*models, inputs)
                 check_step(*models, inputs | {"attention_mask": inputs["labels"] % 4 > 0})
             assert not log, (heads, log)
+
+
+@pytest.mark.slow
+@on_ranks(4, paths=PATHS)
+def test_one_graph_with_a_rank_that_holds_no_key_head(world):
+    base = tiny("llama", (6, 3), num_hidden_layers=1, use_cache=False)
+    model, unsharded = both(world, tensor_parallel, base)
+    model.compile(backend="aot_eager", fullgraph=True, dynamic=True)
+    for step, size in enumerate((37, 50)):
+        with at_any_length(), logged_gathers() as log, one_graph_after(step):
+            check_step(model, unsharded, text(2, size, world.device))
+        assert not log, log
 
 
 @pytest.mark.parametrize("heads", [(5, 5), (9, 3), (12, 3)])
@@ -76,7 +90,7 @@ def sent_by_a_block(heads, rank):
         for depth in (1, 2):
             base = tiny("llama", heads, num_hidden_layers=depth, hidden_size=224)
             model = tensor_parallel(base, mesh).model
-            with Sent(rank, 8) as sent:
+            with at_any_length(), Sent(rank, 8) as sent:
                 model(text(1, 64)["labels"])[0].sum().backward()
             totals.append(sent.total)
     finally:
@@ -110,5 +124,6 @@ def kept_by(model, inputs):
 @on_ranks(3, paths=("staged",))
 def test_it_keeps_little_more_than_its_share(world, heads):
     base = tiny("llama", heads, use_cache=False, intermediate_size=108)
-    ours, unsplit = (kept_by(x, text(1, 600)) for x in both(world, tensor_parallel, base))
+    with at_any_length():
+        ours, unsplit = (kept_by(x, text(1, 600)) for x in both(world, tensor_parallel, base))
     assert ours <= 1.5 * unsplit / 3

@@ -33,6 +33,9 @@ PINNED_SCHEMAS = [
     "str group_name, bool is_prelude, SymInt[] shard_rows) -> ()",
     "_entered(Tensor tensor, str kind, SymInt[] shape, SymInt dim, bool is_on_cpu, "
     "str group_name) -> Tensor",
+    "_mask_on_host(Tensor table) -> (Tensor, Tensor)",
+    "_head_in_chunks(Tensor hidden, Tensor weight, Tensor? bias, Tensor index, SymInt[] steps, "
+    "float[] numbers) -> (Tensor, Tensor)",
     # Only Inductor's code holds this, and so an AOTInductor package for a GPU.
     "_matmul_after_gather(Tensor whole, Tensor weight) -> Tensor",
     # Only Dynamo's graphs hold this.
@@ -41,14 +44,19 @@ PINNED_SCHEMAS = [
     "_compare_inputs(Tensor[] tensors, SymInt[] sizes, str group_names) -> Tensor",
     # Newer than the last format.
     "_own_mask(Tensor like, float p, SymInt rank) -> Tensor",
-    "_attention_spans(Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? bounds, "
-    "SymInt start, bool is_causal, SymInt? window, float dropout_p, float? scale, bool[] learned, "
-    "SymInt rank) -> (Tensor, Tensor)",
+    "_attention_spans(Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? sinks, "
+    "Tensor? bounds, Tensor? labels, SymInt start, bool is_causal, SymInt? window, "
+    "bool is_additive, float? cap, float dropout_p, float? scale, bool[] learned, SymInt rank) "
+    "-> (Tensor, Tensor)",
+    "_flash_spans(Tensor? padding, Tensor? query_ends, Tensor? key_ends, Tensor? positions, "
+    "SymInt[] shape, SymInt[] reach, bool is_causal) -> (Tensor, Tensor)",
     "_documents_on_host(Tensor documents) -> Tensor",
     # Only a joint graph holds these, which export does not save.
     "_attention_spans_backward(Tensor grad, Tensor seed, Tensor?[] tensors, Tensor? bounds, "
-    "SymInt start, bool is_causal, SymInt? window, float dropout_p, float? scale, bool[] learned) "
-    "-> Tensor[]",
+    "Tensor? labels, SymInt start, bool is_causal, SymInt? window, bool is_additive, float? cap, "
+    "float dropout_p, float? scale, bool[] learned) -> Tensor[]",
+    "_head_in_chunks_backward(Tensor[] grads, Tensor index, Tensor?[] tensors, SymInt[] steps, "
+    "float[] numbers, bool[] learned) -> Tensor[]",
     "_attention_dropout_backward(Tensor grad, Tensor seed, Tensor?[] tensors, SymInt? start, "
     "float dropout_p, float? scale, bool[] learned) -> Tensor[]",
 ]

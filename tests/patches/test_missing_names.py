@@ -110,6 +110,7 @@ def test_each_private_attribute_is_listed_and_exists(world):
         (dtensor.to_local().grad_fn, "_forward_cls"),
         (torch.library.Library, "_destroy"),
         (torch.nn.Module(), "_forward_pre_hooks _load_state_dict_pre_hooks _modules"),
+        (torch.nn.Module(), "_forward_hooks"),
         (torch.ones(2), "_backward_hooks _post_accumulate_grad_hooks"),
         (sys, "_getframe"),
         (llama, "_tp_plan _device_mesh _is_distributed_loading_by_transformers"),

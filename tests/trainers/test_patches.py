@@ -5,7 +5,8 @@ import torch
 
 from fused_gather import context_parallel
 from fused_gather._models import adapters
-from tests.models import test_masks
+from tests.models import test_attention_kinds, test_masks, test_offloading
+from tests.models.families import Block
 from tests.support.errors import assert_group_works
 from tests.support.world import on_ranks
 from tests.trainers import test_trainer, test_trl
@@ -63,6 +64,34 @@ def builds_no_mask(world, _):
     test_masks.test_twice_the_length_at_most_doubles_the_largest_tensor(world, context_parallel, 2)
 
 
+def on_tiles(world, _):
+    test_attention_kinds.test_sinks_and_soft_caps(world, context_parallel, "gpt_oss", (4, 2))
+
+
+def keeps_groups(world, _):
+    test_masks.test_key_heads_are_not_repeated_before_they_are_sent(world)
+
+
+def splits_flash(world, _):
+    test_attention_kinds.test_flash_attention(world, context_parallel, "llama", (4, 2))
+
+
+def finds_no_documents(world, _):
+    class Positions(torch.nn.Sequential):
+        def forward(self, x):
+            return masking_utils.find_packed_sequence_indices(torch.arange(len(x))[None])
+
+    from transformers import masking_utils
+
+    torch.compiler.reset()
+    model = context_parallel(Positions(Block()), world.mesh)
+    assert torch.compile(model, backend="eager", fullgraph=True)(torch.ones(5)) is None
+
+
+def offloads(world, _):
+    test_offloading.test_each_rank_offloads_only_its_shard(world, context_parallel, False)
+
+
 def hashes(world, _):
     from trl.trainer import utils
 
@@ -83,6 +112,11 @@ SCENARIOS = {
     "train": lets_go,
     "_get_dataloader": seeds_workers,
     "_global_mapping": builds_no_mask,
+    "find_packed_sequence_indices": finds_no_documents,
+    "get_interface": on_tiles,
+    "use_gqa_in_sdpa": keeps_groups,
+    "_flash_attention_forward": splits_flash,
+    "__enter__": offloads,
     "hash_module": hashes,
     "apply": shares_the_head,
 }

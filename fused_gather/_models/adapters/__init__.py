@@ -6,7 +6,7 @@ from typing import Any
 import wrapt
 
 from fused_gather import _patches
-from fused_gather._models import versions
+from fused_gather._models import saving, versions
 from fused_gather._models.adapters import accelerate, attention, flash, masks, trainer, trl
 from fused_gather._patches.changes import Change, Entries, Rebind, Wrap
 from fused_gather._torch import Unsupported
@@ -35,6 +35,7 @@ PATCHES: list[Change] = [
     Rebind("transformers.modeling_flash_attention_utils:_flash_attention_forward",
            "query_states, key_states, value_states, attention_mask, query_length, is_causal, "
            "dropout, position_ids, ...", flash.attend),
+    Wrap("torch.autograd.graph:saved_tensors_hooks.__enter__", "self", saving.enter),
     Rebind("trl.trainer.utils:hash_module", "module", trl.hash_weights),
     Wrap("trl.kernels.chunked_logprob:ChunkedLogProbFunction.apply", "args, kwargs", trl.score),
 ]

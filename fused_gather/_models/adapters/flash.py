@@ -11,6 +11,7 @@ from fused_gather._models import scope
 from fused_gather._models.adapters import attention
 from fused_gather._models.engine import inputs, masks, shards
 from fused_gather._models.engine.grid import Grid, is_long
+from fused_gather._torch import compiler
 
 
 def attend(original: Callable[..., Any], *args: Any, **given: Any) -> Any:
@@ -93,7 +94,7 @@ def _make(
         ends = torch.arange(size, device="cpu") + 1 if is_square and reach[1] == 0 else key_size
         if (bounds[:, 1] == ends).all() and (is_square or size == 1 or reach[1] != 0):
             return None
-    if is_spared or is_long(size):
+    if not compiler.is_exporting() and (is_spared or is_long(size)):
         is_causal = is_causal and is_square and sources[1] is None
         return masks.described(bounds, labels, is_causal, torch.bool, device)
     return masks.build(bounds, labels, torch.bool, device)

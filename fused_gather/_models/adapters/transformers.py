@@ -49,6 +49,7 @@ def check_names_for_split_weights(model: nn.Module) -> None:
     """Those that `tell_of_split_weights` sets. A version without one would ignore it."""
     for each in _models_in(model)[:1]:
         versions.require(each, "gather_sharded_state_dict_for_save", "save split weights")
+        versions.require(each, "_is_distributed_loading_by_transformers", "undo its own split")
         if hasattr(each, "generate"):
             versions.require(each, "_get_static_cache_init_shape", "size a static cache")
 

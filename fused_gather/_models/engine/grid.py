@@ -13,8 +13,8 @@ from fused_gather._torch import names
 
 # For each axis of the grid, the dim of a tensor that it splits, or None.
 Dims = tuple[Any, ...]
-# From this length on, a mask is described and the embeddings are split. A shorter mask is small,
-# and one call of attention's kernel is then faster than several.
+# From this length on, a mask is described, and embeddings and odd heads stay split. Each saves
+# memory for more calls, which a shorter sequence would wait for.
 _SHORTEST_LONG = 4096
 
 

@@ -170,6 +170,8 @@ def _by_heads(
         return gather_ragged(
             result.transpose(1, 2), 2, work.heads, work.group_name, grad="slice"
         ).transpose(1, 2)
+    if not (is_even or is_held[0]):
+        return _gather(result, work)
     result = result if is_even else by_heads.hand_back(result, work)
     return _join(result, replaced(grid.unsplit, axis, _HEADS), [0, heads, size], grid)
 
@@ -225,3 +227,20 @@ def _own(operands: list[Tensor], work: Work, axis: int, grid: Grid) -> list[Tens
             each = torch.cat([each.narrow(_POSITIONS, *x) for x in work.pieces_of(work.part)], 2)
         pieces[at] = each
     return pieces
+
+
+def _gather(result: Tensor, work: Work) -> Tensor:
+    """The whole, from each rank's queries of its heads."""
+    lengths = [
+        [length for _, length in work.pieces_of(rank // work.num_columns)]
+        for rank in range(work.num_ranks)
+    ]
+    sizes = [sum(each) for each in lengths]
+    arrived = gather_ragged(result.permute(2, 0, 1, 3), 0, sizes, work.group_name, grad="slice")
+    by_rank = [x.split(each) for x, each in zip(arrived.split(sizes), lengths, strict=True)]
+    rows = []
+    for piece in range(work.num_pieces):
+        first = work.part_of(piece) * work.num_columns
+        columns = by_rank[first : first + work.num_columns]
+        rows.append(torch.cat([x[piece // work.num_parts].transpose(0, 1) for x in columns], 2))
+    return torch.cat(rows, 1).transpose(1, 2)
