@@ -48,6 +48,7 @@ bench: $(VENV)/ready
 	$(BIN)/python -m tests.stand_in $(BIN)/python -m bench.lengths
 	$(BIN)/python -m tests.stand_in $(BIN)/python -m bench.eager
 	$(BIN)/python -m tests.stand_in $(BIN)/python -m bench.memory
+	$(BIN)/python -m tests.stand_in $(BIN)/python -m bench.long
 
 # Installs nothing, so needs no network: PYTHON must have torch, wrapt, pytest, cmake and ninja.
 gpu:

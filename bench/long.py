@@ -74,6 +74,7 @@ def by_accelerate(model: Any, mesh: Any, tokens: torch.Tensor) -> None:
 
 def peak(whose: str, length: int, batch: str, offload: bool, depth: int) -> float:
     gc.collect()
+    before = torch.cuda.memory_allocated()  # what earlier cases have left
     config = LlamaConfig(vocab_size=128256, num_hidden_layers=depth, use_cache=False, **LLAMA_3_8B)
     with torch.device("meta"):
         model: Any = LlamaForCausalLM(config).bfloat16()
@@ -93,7 +94,7 @@ def peak(whose: str, length: int, batch: str, offload: bool, depth: int) -> floa
         else:
             by_accelerate(model, mesh, tokens)
     fused_gather.disable()
-    return torch.cuda.max_memory_allocated() / 2**30
+    return (torch.cuda.max_memory_allocated() - before) / 2**30
 
 
 def main() -> None:

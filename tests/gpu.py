@@ -74,6 +74,8 @@ STAGES = {
             tests("tensor-parallel-4", "tensor_parallel", 4, 150),
             tests("attention-2", "test_attention.py", 2, 150),
             tests("long", "test_spans.py test_masks.py test_logits.py", seconds=150),
+            tests("kinds", "test_attention_kinds.py test_offloading.py", seconds=150),
+            tests("odd-heads", "test_odd_heads.py", seconds=150),
             tests("sums", "test_sums.py", seconds=150),
             tests("trainer-2", "test_trainer.py test_accelerate.py", 2, 150),
             tests("trainer-4", "test_trainer.py test_accelerate.py", 4, 150),

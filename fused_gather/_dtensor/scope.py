@@ -46,8 +46,8 @@ class Scope(TorchFunctionMode):
         self.mesh = mesh
         # These two are set on entry, unless that was traced. Autograd's count of nodes by then:
         self._first_node: int | None = None
-        # The hook that packed saved tensors by then, and the last one that we have followed.
-        self._packers: tuple[Any, ...] = (None,)
+        # The hook that packed saved tensors by then.
+        self._packer: Any = None
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """The scope is off meanwhile."""
@@ -130,7 +130,7 @@ class Scope(TorchFunctionMode):
                 return function(*args, **kwargs)
         scope = copy.copy(self)  # a module may be running on several threads
         scope._first_node = first = names.next_sequence_number()
-        scope._packers = (names.saved_tensors_hooks(True) or (None,))[:1]
+        scope._packer = (names.saved_tensors_hooks(True) or (None,))[0]
         with scope:
             result = function(*args, **kwargs)
         scope._claim(names.pytree.tree_leaves(result), first)
@@ -138,11 +138,14 @@ class Scope(TorchFunctionMode):
 
     def _follow_checkpoint(self) -> None:
         """A checkpoint that starts in the scope recomputes when one of its tensors is unpacked."""
-        if (hooks := names.saved_tensors_hooks(True)) is None or hooks[0] in self._packers:
+        if (hooks := names.saved_tensors_hooks(True)) is None or hooks[0] is self._packer:
             return
-        self._packers = (*self._packers[:1], hooks[0])
-        names.pop_saved_tensors_hooks()
-        names.push_saved_tensors_hooks(hooks[0], self.for_later(hooks[1]))
+        # The hook notes its scopes. A scope that noted the hook would keep the checkpoint's inputs.
+        if self not in (scopes := getattr(hooks[1], "followed_by", ())):
+            unpack: Any = self.for_later(hooks[1])
+            unpack.followed_by = *scopes, self
+            names.pop_saved_tensors_hooks()
+            names.push_saved_tensors_hooks(hooks[0], unpack)
 
     def for_later(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return functools.partial(self.run, function)

@@ -132,8 +132,23 @@ def split_sequence(
             piece = piece.clone()  # so that the whole can be freed
         return shards.join(piece, dims, shards.lengths_of(state, dims), grid)
 
+    tables = kwargs.get("position_embeddings")
+    if type(tables) is tuple and not grid.uses_dtensor():
+        kwargs["position_embeddings"] = tuple(inputs.unseen(_own_rows, x, grid) for x in tables)
     forward = functools.partial(sums.run_block, block, forward)
     return inputs.run_on_copies(split, keywords, forward, args, kwargs)
+
+
+def _own_rows(table: Any, grid: Grid) -> Any:
+    """Of a long table of rotations, whose whole each block's checkpoint would keep."""
+    is_constant = type(table) is Tensor and not (table.requires_grad or table.is_inference())
+    if not (is_constant and table.dim() == 3 and is_long(table.size(1))):
+        return table
+    known, dims = grid.scope.shards_of_tables, replaced(grid.unsplit, 0, 1)
+    if known.get(table, (None,))[0] != table._version:
+        piece = shards.take(table, dims, grid).clone()
+        known[table] = table._version, shards.join(piece, dims, [table.size(1)] * len(dims), grid)
+    return known[table][1]
 
 
 def splits_sequence(role: Role) -> bool:
@@ -262,7 +277,7 @@ def hide_from_dynamo() -> None:
     compiler.never_compile(masks.Described.__torch_dispatch__.__func__)  # type: ignore[attr-defined]
     compiler.never_compile(Split.__torch_function__, Agreement.before_call, outputs.made_whole)
     compiler.never_compile(_Products.__torch_function__, _Products.__init__, _is_ready)
-    compiler.never_compile(_keeps_odd_heads_split)
+    compiler.never_compile(_keeps_odd_heads_split, _own_rows)
     compiler.never_compile(ModelScope.__torch_function__, ModelScope.is_entered)
     compiler.only_inline(Entry.forward, ModelScope.run, _run_with_products, _without_logits)
     compiler.only_inline(split_sequence, gather_for_columns, gather_for_router)

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from fused_gather._dtensor import functions as own_functions
 from fused_gather._dtensor import second_derivatives, specs
@@ -29,6 +30,7 @@ class ModelScope(Scope):
         self._has_foreign_nodes = False
         # What its layers share until the next outermost call, and so with a checkpoint's repeat.
         self.of_this_call: dict[Any, Any] = {}
+        self.shards_of_tables = WeakTensorKeyDictionary()
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None

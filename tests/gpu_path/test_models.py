@@ -12,7 +12,7 @@ from torch.distributed.tensor import _random
 
 from bench.lengths import counts_of
 from bench.measure import join_fake_group
-from fused_gather import context_parallel, tensor_parallel
+from fused_gather import attention, context_parallel, tensor_parallel
 from tests.models.families import Block, each_call, logged_gathers, plan_for, tiny
 from tests.support.errors import assert_says, error_of
 from tests.support.world import on_ranks, on_the_stand_in
@@ -92,3 +92,13 @@ def test_one_expert_on_a_rank_needs_no_wait(world):
         assert counts_of(lambda: layer(x))["waits"] == 0
         with torch.cuda.graph(torch.cuda.CUDAGraph()):
             layer(x)
+
+
+@on_the_stand_in
+def test_new_documents_cost_one_wait_for_all_layers(world):
+    join_fake_group(8, 7)
+    query = torch.empty(1, 28, 256, 64, dtype=torch.bfloat16, device="cuda", requires_grad=True)
+    for length in (300, 77):
+        documents = (torch.arange(2048)[None] // length).cuda()
+        run = functools.partial(attention, query, query, query, 2048, documents=documents)
+        assert counts_of(lambda x=run: (x() + x(is_causal=True)).sum().backward())["waits"] == 1

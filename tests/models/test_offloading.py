@@ -1,5 +1,6 @@
 """Checkpoints whose inputs go to the host."""
 
+import weakref
 from unittest import mock
 
 import pytest
@@ -26,3 +27,18 @@ def test_each_rank_offloads_only_its_shard(world, call, is_reentrant):
         with save_on_cpu(pin_memory=True):
             check_step(model, unsharded, inputs)
     assert not log, log
+
+
+@each_call
+@on_ranks(2, paths=("staged",))
+def test_a_checkpoint_lets_go_of_its_input_after_its_backward_pass(world, call):
+    model, _ = both(world, call, tiny("llama", use_cache=False))
+    model.activation_checkpointing_enable()
+    first, last = model.model.layers
+    states, are_freed = [], []
+    last.register_forward_pre_hook(lambda _, x: states.append(weakref.ref(x[0])))
+    loss = model(**text(1, 13)).loss
+    # It runs when the first block computes again.
+    first.mlp.up_proj.register_forward_hook(lambda *_: are_freed.append(states[0]() is None))
+    loss.backward()
+    assert are_freed == [True]

@@ -79,7 +79,7 @@ def splits_flash(world, _):
 def finds_no_documents(world, _):
     class Positions(torch.nn.Sequential):
         def forward(self, x):
-            return masking_utils.find_packed_sequence_indices(torch.arange(len(x))[None])
+            return masking_utils.find_packed_sequence_indices(torch.arange(len(x)).unsqueeze(0))
 
     from transformers import masking_utils
 
