@@ -1,5 +1,6 @@
 """What runs around the `forward` of a split model's modules."""
 
+import collections
 import copy
 import dataclasses
 import functools
@@ -104,10 +105,11 @@ def _without_logits(module: nn.Module, forward: Any, /, *args: Any, **kwargs: An
         return result
     if isinstance(result, tuple):
         return result[0], None, *result[2:]
-    if dataclasses.is_dataclass(result):  # transformers' keep no None among their keys
-        rest: Any = dataclasses.replace(result, logits=None)  # type: ignore[type-var]
-        vars(rest).update(vars(result), logits=None)
-        return rest
+    if dataclasses.is_dataclass(result):  # in place, so that it keeps any further attributes
+        if isinstance(result, collections.OrderedDict):  # transformers' have no key for a None
+            collections.OrderedDict.__delitem__(result, "logits")
+        object.__setattr__(result, "logits", None)
+        return result
     return {**result, "logits": None}
 
 

@@ -28,6 +28,12 @@ def by_cudnn(query, key, value, bias, is_causal):
     ]
 
 
+@torch.compiler.allow_in_graph
+def in_two_calls(query, key, value):
+    """Below Dynamo, as within `attention`."""
+    return cudnn.LowerRight.apply(query, key, value, 0.0, None)
+
+
 def layer(attend, kind, x, memory, bias):
     size = x.size(1)
     query = gather_unpad(x, 1, size).transpose(1, 2)
@@ -37,7 +43,7 @@ def layer(attend, kind, x, memory, bias):
     if kind == "key mask":
         bias = bias.expand(-1, 2, size, -1)
     if kind == "late" and attend is by_cudnn:
-        return cudnn.LowerRight.apply(query[:, :, size // 2 :], key, key * 2, 0.0, None).flatten(2)
+        return in_two_calls(query[:, :, size // 2 :], key, key * 2).flatten(2)
     if kind == "late":
         return by_definition(query, key, key * 2, None, True)[:, :, size // 2 :].flatten(2)
     arguments = query, key, key * 2, bias, kind == "causal"

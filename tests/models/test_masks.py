@@ -115,7 +115,7 @@ class Attends(torch.nn.Module):
 
     def forward(self, x, mask):
         heads = self.layer(x).unflatten(2, (2, 4)).transpose(1, 2)
-        return torch.nn.functional.scaled_dot_product_attention(heads, heads, heads, mask)
+        return torch.nn.functional.scaled_dot_product_attention(heads, heads, heads, mask).tanh()
 
 
 @on_ranks(2, paths=PATHS)

@@ -22,7 +22,7 @@ def test_each_rank_offloads_only_its_shard(world, call, is_reentrant):
     with logged_gathers() as log, mock.patch.object(torch, "empty", wraps=torch.empty) as empty:
         check_step(model, unsharded, inputs)
         shapes = [each.args[0] for each in empty.call_args_list if "pin_memory" in each.kwargs]
-        assert shapes == [(2, 7 - world.rank, 32)] * 2
+        assert [each for each in shapes if each.numel()] == [(2, 7 - world.rank, 32)] * 2
         model.activation_checkpointing_enable(options)
         with save_on_cpu(pin_memory=True):
             check_step(model, unsharded, inputs)

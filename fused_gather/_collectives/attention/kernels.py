@@ -75,7 +75,7 @@ def _lower_right(
     query: Tensor, key: Tensor, value: Tensor, dropout_p: float, scale: float | None
 ) -> Tensor | None:
     """The last query sees the last key. Torch's own CausalBias cannot be made while compiling."""
-    if cudnn.is_chosen(query, key, value, dropout_p):
+    if not compiler.is_exporting() and cudnn.is_chosen(query, key, value, dropout_p):
         return cudnn.LowerRight.apply(query, key, value, dropout_p, scale)
     width, scale = value.size(3), 1 / math.sqrt(query.size(3)) if scale is None else scale
     query, key, value = [

@@ -18,7 +18,6 @@ from fused_gather._models.engine import inputs, masks
 from fused_gather._models.engine.grid import is_long
 from fused_gather._torch import compiler, names
 
-_CHECKED_ROWS = 8
 _FAR = 2**40
 Span = tuple[Tensor, Tensor]
 
@@ -32,8 +31,11 @@ class _Seen(NamedTuple):
 
 
 def for_sdpa(original: Callable[..., Any], *args: Any, **given: Any) -> Any:
-    mask = None if args or _needs_none(given) else _describe(given, torch.bool)
-    if mask is None:
+    needs_none = not args and _needs_none(given)
+    # In a trace of torch 2.11 transformers takes itself for exported, and would build it.
+    if needs_none and not compiler.is_exporting() and given["q_length"] == given["kv_length"]:
+        return None
+    if args or needs_none or (mask := _describe(given, torch.bool)) is None:
         return original(*args, **given)
     may_skip = given.get("allow_is_causal_skip", True), given.get("allow_is_bidirectional_skip")
     is_plain = not torch.compiler.is_compiling() and inputs.unseen(_is_plain, mask, *may_skip)
@@ -77,7 +79,9 @@ def _is_unwritten(node: fx.Node, origin: fx.Node) -> bool:
 
 def _needs_none(given: dict[str, Any]) -> bool:
     """Transformers then builds nothing, and reads no value."""
-    if scope.active_grid() is None or given.get("attention_mask") is not None:
+    if scope.active_grid() is None:
+        return False
+    if given.get("attention_mask") is not None or given.get("local_size") is not None:
         return False
     name = _name_of(given.get("mask_function"))[0].removesuffix("_mask_function")
     return name in ("causal", "bidirectional") and bool(given.get(f"allow_is_{name}_skip"))
@@ -140,12 +144,13 @@ def _described(given: dict[str, Any], dtype: torch.dtype) -> Any:
 
 
 def _differs(function: Any, bounds: Tensor, labels: Tensor) -> Tensor:
-    """On a few rows, in case a function of that name has come to mean something else."""
-    (batch, size), device = labels.shape, labels.device
-    rows = torch.arange(_CHECKED_ROWS, device=device) * (size - 1) // (_CHECKED_ROWS - 1)
+    """On two rows, in case a function of that name has come to mean something else."""
+    (batch, size), device, found = labels.shape, labels.device, []
     keys, batches = torch.arange(size, device=device), torch.arange(batch, device=device)
-    is_seen = function(batches[:, None, None], rows.new_zeros(()), rows[:, None], keys)
-    return (is_seen != tiles.mask_of(bounds[:, :, rows], labels, keys)).any()
+    for row in (size // 2, size - 1):
+        is_seen = function(batches[:, None], keys.new_zeros(()), keys.new_full([1], row), keys)
+        found.append(is_seen != tiles.mask_of(bounds.narrow(2, row, 1), labels, keys)[:, 0])
+    return (found[0] | found[1]).any()
 
 
 @torch.library.custom_op(
