@@ -115,9 +115,7 @@ class ModelScope(Scope):
             if result is not tensors[0]:
                 gradients.mark(result)
             return result
-        if function is F.embedding and layers.is_long_sequence(grid, tensors[0]):
-            is_plain = False
-        if is_plain and not (function is _ATTENTION and grid.weights):
+        if is_plain and not _splits_wholes(grid, function, tensors):
             if row.is_of_the_object or not is_recorded:
                 return function(*args, **kwargs)
             return self._call_on_wholes(function, tensors, row.is_write, args, kwargs)
@@ -194,6 +192,13 @@ class ModelScope(Scope):
         if own_functions.is_models_own(node):
             functions.convert_gradients(node, self.grid)
         second_derivatives.keep_graph(node)
+
+
+def _splits_wholes(grid: Grid, function: Any, tensors: list[Tensor]) -> bool:
+    """Whether its rule divides the work even if no operand is split."""
+    if function is _ATTENTION:
+        return grid.weights is not None or masks.is_described(tensors[-1])
+    return function is F.embedding and layers.is_long_sequence(grid, tensors[0])
 
 
 def _is_about_a_weight(rule: Any, tensors: list[Tensor]) -> bool:

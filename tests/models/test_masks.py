@@ -89,6 +89,7 @@ def test_under_both_calls_with_checkpoints(world, is_reentrant):
 def test_an_encoder_and_a_prompt(world):
     inputs = dict(batches(world))
     check(both(world, context_parallel, tiny("bert", head="ForMaskedLM")), inputs["right"], "bert")
+    check(both(world, context_parallel, tiny("gpt2")), inputs["left"], "whole queries")
     models = [each.eval() for each in both(world, context_parallel, tiny("llama"))]
     prompt = {key: inputs["left"][key] for key in ("input_ids", "attention_mask")}
     with at_any_length() as attend:

@@ -19,8 +19,8 @@ _ANY_LENGTH = 128
 def is_chosen(query: Tensor, key: Tensor, value: Tensor, dropout_p: float) -> bool:
     """Whether torch would give a causal call on the whole sequence to cuDNN."""
     is_grouped = query.size(1) != key.size(1)
-    for *operands, is_causal in _halves(query, key, value):
-        params = SDPAParams(query, *operands, None, dropout_p, is_causal, is_grouped)  # type: ignore[call-arg]
+    for keys, values, is_causal in _halves(query, key, value):
+        params = SDPAParams(query, keys, values, None, dropout_p, is_causal, is_grouped)
         if not can_use_cudnn_attention(params):
             return False
     kinds = [(int(x.size(1)), int(x.size(3)), x.requires_grad) for x in (query, key, value)]

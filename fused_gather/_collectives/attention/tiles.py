@@ -65,7 +65,7 @@ def plan(
         labels = None if limits.labels is None else limits.labels[index]
         labels = labels if labels is not None and _needs_labels(bounds, labels) else None
         is_plain = not has_mask and labels is None and limits.cap is None
-        runs, done = _plain_runs(places, *bounds[:2], most // 8) if is_plain else [], 0
+        runs, done = _plain_runs(places, bounds[0], bounds[1], most // 8) if is_plain else [], 0
         for begin, end, is_triangle in [*runs, (len(places), len(places), False)]:
             for at in range(done, begin, most):
                 queries = slice(at, min(at + most, begin))

@@ -95,7 +95,8 @@ def _as_eager(function: Any, module: Any, *args: Any, **given: Any) -> Any:
     if not is_known or _has_readers(module, given):
         return function(module, *args, **given)
     dropout_p = given.get("dropout", 0.0) if module.training else 0.0
-    return run(*args, dropout_p, False, scale, cap, sinks), None  # type: ignore[call-arg]
+    query, key, value, mask = args
+    return run(query, key, value, mask, dropout_p, False, scale, cap, sinks), None
 
 
 def _has_readers(module: Any, given: dict[str, Any]) -> bool:

@@ -60,7 +60,8 @@ def _attend(
         mask = inputs.unseen(_mask, scope.active_grid(), sources, options)
     is_causal = mask is None and reach[1] == 0 and size > 1
     scale = given.get("softmax_scale")
-    return attention.run(*operands, mask, dropout, is_causal, scale, cap, sinks)
+    query, key, value = operands
+    return attention.run(query, key, value, mask, dropout, is_causal, scale, cap, sinks)
 
 
 def _mask(grid: Grid, sources: list[Any], options: tuple[Any, ...]) -> Tensor | None:

@@ -140,7 +140,8 @@ def _described(given: dict[str, Any], dtype: torch.dtype) -> Any:
     table = torch.cat([bounds, labels[:, None], is_wrong.expand(batch, 1, size)], 1)
     if not torch.compiler.is_compiling() and (table := table.cpu())[0, -1, 0] == 1:
         return _name_of(function)[0]
-    return masks.described(*_on_host(table), seen.is_causal, dtype, device)
+    bounds, labels = _on_host(table)
+    return masks.described(bounds, labels, seen.is_causal, dtype, device)
 
 
 def _differs(function: Any, bounds: Tensor, labels: Tensor) -> Tensor:

@@ -83,8 +83,8 @@ def _by_positions(
     query, key, value = checks.cast_operands(query, key, value, None)[:3]
     sizes, is_square = grid.lengths(axis, size), bool(size == key_size)
     key_sizes = sizes if is_square else grid.lengths(axis, key_size)
-    own_heads, own_key_heads = checks.fix_heads(query, key, value)
-    work = Work(grid.groups[axis], own_heads, own_key_heads, sizes, key_sizes, is_causal, True)
+    count, key_count = checks.fix_heads(query, key, value)
+    work = Work(grid.groups[axis], count, key_count, sizes, key_sizes, is_causal, True)
     work.seed = grid.rank(grid.axes)
 
     def own_heads(tensor: Tensor) -> Tensor:
