@@ -17,6 +17,7 @@ from fused_gather._models import (
     experts,
     kernels,
     modules,
+    pairing,
     plans,
     scope,
     weights,
@@ -80,8 +81,9 @@ def tensor_parallel(model: Model, mesh: DeviceMesh, plan: Any = None) -> Model:
     Args:
         model: On any device, the meta device too, or split by transformers as it was loaded.
         mesh: A mesh of one dim. Its size need divide neither the length nor the heads.
-        plan: As for `parallelize_module`, or None for the plan that the model ships. Its styles say
-            which weights are split, and how. The layouts of activations are found here.
+        plan: As for `parallelize_module`. Its styles say which weights are split, and how. The
+            layouts of activations are found here. With None, the plan that the model ships is
+            completed, or one is guessed from the widths of its layers.
 
     Returns:
         `model`.
@@ -101,10 +103,17 @@ def tensor_parallel(model: Model, mesh: DeviceMesh, plan: Any = None) -> Model:
                 "be split; pass a model with ordinary parameters"
             )
     transformers.check_names_for_split_weights(model)
-    splits = plans.of_model(model) if plan is None else plans.of_styles(model, plan)
+    if plan is not None:
+        splits = plans.of_styles(model, plan)
+    elif not (splits := pairing.completed(model, plans.of_model(model))):
+        raise ValueError(
+            f"{type(model).__name__} holds no Linear and no Embedding whose weight could be split; "
+            "pass a model that does, or call context_parallel"
+        )
     roles = plans.roles(model, splits, mesh.size())
     grid.cuts_heads = grid.sequence is None and plans.cuts_heads(model, splits, mesh.size())
     dims: weights.Dims = dict.fromkeys(model.parameters()) | plans.split_dims(splits, mesh.size())
+    plans.report_whole_weights(model, dims)
     _enable()
     agreement.at_split(model, mesh, shares_parameters=False)
     transformers.remove_split(model)
@@ -172,6 +181,8 @@ def _install(
     kernels.give_plain_tensors(model)
     modules.hide_from_dynamo()
     model_meshes.add(grid.mesh)
+    turned = list(filter(transformers.is_transposed_linear, model.modules()))
+    entries, roles = entries + turned, roles | dict.fromkeys(turned, transformers.run_as_linear)
     shared, common = scope.ModelScope(grid), agreement.Agreement(model, grid)
     earlier = {module: scopes_of(module)[0] for module in model.modules() if scopes_of(module)}
     for module in filter(modules.has_forward, dict.fromkeys([*entries, *earlier])):

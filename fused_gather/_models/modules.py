@@ -254,10 +254,16 @@ def blocks_of(module: nn.Module) -> Iterator[nn.Module]:
     is_container = isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential)
     for child in module.children():
         has_layers = any("." in name for name, _ in child.named_parameters())
-        if is_container and has_layers and has_forward(child):
+        if is_container and has_layers and has_forward(child) and not _is_a_model(child):
             yield child
         else:
             yield from blocks_of(child)
+
+
+def _is_a_model(module: nn.Module) -> bool:
+    """As a wrapper holds one: it takes tokens, and has blocks of its own."""
+    within = {each for block in blocks_of(module) for each in block.modules()}
+    return bool(within) and any(isinstance(x, nn.Embedding) for x in {*module.modules()} - within)
 
 
 def has_forward(module: nn.Module) -> bool:

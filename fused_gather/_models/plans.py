@@ -3,6 +3,8 @@
 import collections
 import fnmatch
 import functools
+import logging
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,8 +13,10 @@ from torch.distributed.tensor import parallel
 
 from fused_gather._chunk import has_shard_under
 from fused_gather._models import experts, modules
+from fused_gather._models.adapters import transformers
 
 COLUMNS, WHOLE_COLUMNS, ROWS, EXPERTS = "columns", "columns, gathered", "rows", "experts"
+_MOST_WHOLE = 0.1
 Splits = dict[nn.Module, str]
 _SPLIT_NO_WEIGHT = (
     *(parallel.SequenceParallel, parallel.PrepareModuleInput, parallel.PrepareModuleOutput),
@@ -29,15 +33,30 @@ def _matches(module: nn.Module, path: list[str]) -> Iterator[nn.Module]:
             yield from _matches(child, path[1:])
 
 
+def is_linear(module: nn.Module) -> bool:
+    layer = modules.base_layer(module)
+    return isinstance(layer, nn.Linear) or transformers.is_transposed_linear(layer)
+
+
+def widths_of(module: nn.Module) -> tuple[int, int]:
+    """Of a linear layer's input and of its result."""
+    rows, columns = modules.base_layer(module).weight.shape
+    return (columns, rows) if _dim_of_results(modules.base_layer(module)) == 0 else (rows, columns)
+
+
+def _dim_of_results(layer: nn.Module) -> int:
+    return int(transformers.is_transposed_linear(layer))
+
+
 def _is_layer(module: nn.Module) -> bool:
-    return isinstance(modules.base_layer(module), nn.Linear | nn.Embedding)
+    return is_linear(module) or isinstance(modules.base_layer(module), nn.Embedding)
 
 
 def of_styles(model: nn.Module, plan: Any) -> Splits:
     if not isinstance(plan, dict | parallel.ParallelStyle):
         raise ValueError(f"plan is {plan!r}; pass a dict of module names and ParallelStyles")
     if not plan:
-        raise ValueError("the plan names no module; name some, or pass None for the model's own")
+        raise ValueError("the plan names no module; name some, or pass None to have one found")
     splits: Splits = {}
     style: Any
     for name, style in plan.items() if isinstance(plan, dict) else [("", plan)]:
@@ -64,7 +83,7 @@ def of_styles(model: nn.Module, plan: Any) -> Splits:
 
 
 def of_model(model: nn.Module) -> Splits:
-    """The plan that it ships. A wrapper, such as peft's, may lie around the model that has one."""
+    """The plan that it ships, if any. A wrapper, such as peft's, may lie around that model."""
     splits: Splits = {}
     for owner in model.modules():
         shipped = vars(owner).get("_tp_plan") or getattr(type(owner), "_tp_plan", None) or {}
@@ -73,13 +92,7 @@ def of_model(model: nn.Module) -> Splits:
                 is_whole = "gather" in style or "packed" in style
                 kind = ROWS if "rowwise" in style else WHOLE_COLUMNS if is_whole else COLUMNS
                 splits |= dict.fromkeys(filter(_is_layer, _matches(owner, name.split("."))), kind)
-    splits |= dict.fromkeys(filter(experts.is_layer_of_experts, model.modules()), EXPERTS)
-    if not any(isinstance(modules.base_layer(x), nn.Linear) for x in splits):
-        raise ValueError(
-            f"{type(model).__name__} ships no tensor-parallel plan; pass one, such as "
-            "{'layers.*.up': ColwiseParallel(), 'layers.*.down': RowwiseParallel()}"
-        )
-    return splits
+    return splits | dict.fromkeys(filter(experts.is_layer_of_experts, model.modules()), EXPERTS)
 
 
 def split_dims(splits: Splits, num_ranks: int) -> dict[nn.Parameter, int]:
@@ -98,7 +111,7 @@ def split_dims(splits: Splits, num_ranks: int) -> dict[nn.Parameter, int]:
             # Of an adapter, the half that has the split width.
             halves = getattr(module, "lora_A" if kind == ROWS else "lora_B", {}).values()
             for each in [layer, *halves]:
-                dims.setdefault(each.weight, 1 if kind == ROWS else 0)
+                dims.setdefault(each.weight, _dim_of_results(each) ^ (kind == ROWS))
                 if kind != ROWS and each.bias is not None:
                     dims.setdefault(each.bias, 0)
     kept = {x: dim for x, dim in dims.items() if not has_shard_under(1, x.size(dim), [num_ranks])}
@@ -140,3 +153,17 @@ def _heads_of(parent: nn.Module, name: str) -> int:
     width = getattr(parent, "head_dim", None) or getattr(parent, "attention_head_size", None)
     rows = modules.base_layer(getattr(parent, name)).weight.size(0)
     return rows // width if isinstance(width, int) and rows % width == 0 else 0
+
+
+def report_whole_weights(model: nn.Module, dims: dict[nn.Parameter, int | None]) -> None:
+    whole: collections.Counter[str] = collections.Counter()
+    for name, each in model.named_parameters():
+        if dims[each] is None:
+            whole[re.sub(r"\b\d+\b", "*", name)] += each.numel()
+    if (share := whole.total() / max(sum(each.numel() for each in dims), 1)) > _MOST_WHOLE:
+        logging.getLogger("fused_gather").warning(
+            "tensor_parallel keeps %.0f%% of the weights of %s whole on each rank, mostly %s",
+            100 * share,
+            type(model).__name__,
+            ", ".join(name for name, _ in whole.most_common(3)),
+        )

@@ -163,9 +163,10 @@ class ModelScope(Scope):
             return function(*args, **kwargs)
         # No other node holds the gradient that these give their weight.
         grid, in_place = self.grid, function is F.embedding or function is F.linear
+        first = args[0] if args else kwargs.get("tensor", kwargs.get("input"))
 
         def convert(tensor: Tensor) -> Tensor:
-            if is_write and tensor is args[0]:
+            if is_write and tensor is first:
                 return tensor
             return shards.take_all([tensor], [grid.unsplit], grid, in_place)[0]
 

@@ -37,6 +37,9 @@ SMALL = {
     **dict.fromkeys(("num_kv_shared_layers", "pad_token_id", "bos_token_id"), 0),
     **dict.fromkeys(("sliding_window", "attention_chunk_size", "chunk_size"), 5),
     **dict.fromkeys(("n_layer", "num_layers", "num_global_key_value_heads"), 2),
+    **dict.fromkeys(("encoder_layers", "decoder_layers", "num_decoder_layers", "n_layers"), 2),
+    **dict.fromkeys(("encoder_ffn_dim", "decoder_ffn_dim", "ffn_dim", "d_ff", "hidden_dim"), 44),
+    "d_kv": 8,
     "mamba_chunk_size": 4,
     "mamba_n_heads": 4,
     "mamba_d_head": "auto",
@@ -47,6 +50,17 @@ SMALL = {
     "initializer_range": 0.2,  # so that it does not just repeat its last token
 }
 MOST_PARAMETERS = 40_000_000
+
+
+def text_families():
+    """Each with the head that it is tried with."""
+    from transformers.models.auto import modeling_auto as auto
+
+    return (
+        dict.fromkeys(auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, "ForCausalLM")
+        | dict.fromkeys(auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES, "ForMaskedLM")
+        | dict.fromkeys(auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES, "ForSeq2SeqLM")
+    )
 
 
 def names_with_a_plan():
@@ -61,10 +75,13 @@ def tiny_config(family, heads=(4, 2), **options):
 
     defaults = transformers.AutoConfig.for_model(family).to_dict()
     sizes = SMALL | dict.fromkeys(("num_attention_heads", "n_head"), heads[0])
-    sizes |= dict.fromkeys(("hidden_size", "n_embd"), 8 * heads[0])
+    sizes |= dict.fromkeys(("encoder_attention_heads", "decoder_attention_heads"), heads[0])
+    sizes |= dict.fromkeys(("num_heads", "n_heads", "attention_heads"), heads[0])
+    sizes |= dict.fromkeys(("hidden_size", "n_embd", "d_model", "dim"), 8 * heads[0])
     sizes["num_key_value_heads"] = heads[0] if defaults.get("kv_lora_rank") else heads[1]
     sizes |= {key: 0.0 for key, value in defaults.items() if "drop" in key and type(value) is float}
     settings = {key: value for key, value in sizes.items() if key in defaults}
+    settings |= {"decoder_start_token_id": 0} if defaults.get("is_encoder_decoder") else {}
     depth = options.get("num_hidden_layers", 2)
     for key, value in defaults.items():  # one entry for each layer, and of different kinds
         if isinstance(value, list) and len(value) == defaults.get("num_hidden_layers"):
@@ -111,14 +128,13 @@ def loss_of(output):
 
 def check_step(model, unsharded, inputs, tolerance=1e-3):
     """The loss and all gradients."""
-    outputs = []
+    outputs, losses = [], []
     for each in (model, unsharded):
         torch.manual_seed(0)  # some routers draw numbers
         outputs.append(each(**inputs))
-    losses = [loss_of(each) for each in outputs]
+        losses.append(loss_of(outputs[-1]))
+        losses[-1].backward()  # at once, since some models write to their inputs
     assert type(losses[0]) is torch.Tensor
-    for loss in losses:
-        loss.backward()
     assert_near(*losses, "the loss", tolerance / 10)
     pairs = zip(model.parameters(), unsharded.named_parameters(), strict=True)
     for ours, (name, theirs) in pairs:

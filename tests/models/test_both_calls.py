@@ -87,7 +87,9 @@ def test_a_decoder_s_inputs(world, call):
 def test_a_slice_of_the_census(world, call):
     families = [*random.Random(0).sample(names_with_a_plan(), 8), "olmo2", "phi3", "gpt_oss"]
     verdicts = [census.verdict_on(each, call.__name__, (9, 3))[0] for each in families]
-    assert verdicts.count("right") >= 10, dict(zip(families, verdicts, strict=True))
+    assert verdicts.count("right") + verdicts.count("split") >= 10, dict(
+        zip(families, verdicts, strict=True)
+    )
 
 
 @slow
@@ -327,7 +329,7 @@ def test_misuse(world, call):
     for again in (context_parallel, tensor_parallel):
         assert_says(error_of(again, model, world.mesh), "LlamaForCausalLM is split already")
     assert_says(error_of(call, unsharded, world.mesh_2d), "2 dims", "mesh[name]")
-    assert_says(error_of(call, torch.nn.Linear(2, 2), world.mesh), "Linear")
+    assert_says(error_of(call, torch.nn.LayerNorm(2), world.mesh), "LayerNorm")
     paged = tiny("llama", attn_implementation="paged|eager")
     assert_says(error_of(call, paged, world.mesh, kind=NotImplementedError), "Llama", "'sdpa'")
     check_step(model, unsharded, text(2, 7))

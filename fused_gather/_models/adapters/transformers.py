@@ -31,6 +31,18 @@ def _models_in(model: nn.Module) -> list[Any]:
     ]
 
 
+def is_transposed_linear(module: nn.Module) -> bool:
+    """GPT-2's `Conv1D`."""
+    return (
+        f"{type(module).__module__}.{type(module).__name__}" == "transformers.pytorch_utils.Conv1D"
+    )
+
+
+def run_as_linear(grid: Grid, module: Any, forward: Any, /, x: Tensor) -> Tensor:
+    """Its own code merges the positions with the batch, which would gather them."""
+    return F.linear(x, module.weight.t(), module.bias)
+
+
 def check_attention(model: nn.Module) -> None:
     """Other kernels run within autograd functions of their own, which the scope cannot split."""
     for each in _models_in(model):
