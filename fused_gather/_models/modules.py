@@ -136,15 +136,16 @@ def split_sequence(
 
     tables = kwargs.get("position_embeddings")
     if type(tables) is tuple and not grid.uses_dtensor():
-        kwargs["position_embeddings"] = tuple(inputs.unseen(_own_rows, x, grid) for x in tables)
+        with names.DisableTorchFunction():
+            kwargs["position_embeddings"] = tuple([_own_rows(each, grid) for each in tables])
     forward = functools.partial(sums.run_block, block, forward)
     return inputs.run_on_copies(split, keywords, forward, args, kwargs)
 
 
 def _own_rows(table: Any, grid: Grid) -> Any:
     """Of a long table of rotations, whose whole each block's checkpoint would keep."""
-    is_constant = type(table) is Tensor and not (table.requires_grad or table.is_inference())
-    if not (is_constant and table.dim() == 3 and is_long(table.size(1))):
+    is_long_table = type(table) is Tensor and table.dim() == 3 and is_long(table.size(1))
+    if not is_long_table or table.requires_grad or table.is_inference():
         return table
     known, dims = grid.scope.shards_of_tables, replaced(grid.unsplit, 0, 1)
     if known.get(table, (None,))[0] != table._version:
