@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, fx
+from torch import Tensor
 
 from fused_gather._collectives.all_reduce import all_reduce
 from fused_gather._collectives.gather import gather_ragged, take_shard
@@ -14,7 +14,6 @@ from fused_gather._collectives.reduce_scatter import reduce_scatter_unpad
 from fused_gather._models.engine import columns, shards
 from fused_gather._models.engine.grid import Dims, Grid, is_long, replaced
 from fused_gather._models.engine.shards import SHARED
-from fused_gather._torch import compiler
 
 
 def linear(grid: Grid, _: Any, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
@@ -145,13 +144,9 @@ def is_long_sequence(grid: Grid, ids: Tensor) -> bool:
     """Of tokens, and not a table of distances between positions."""
     if grid.sequence is None or ids.dim() != 2:
         return False
-    if torch.compiler.is_dynamo_compiling():  # where the length would cost a graph
-        return bool(ids.size(1) != 1) and compiler.ask(_is_given, ids)
-    return is_long(ids.size(1)) and not is_long(ids.size(0))
-
-
-def _is_given(node: fx.Node) -> bool:
-    return compiler.origin_of(node).op == "placeholder"
+    # The guard costs a graph, which is worth it only where the whole would be large.
+    length = ids.size(1) // 8 if torch.compiler.is_compiling() else ids.size(1)
+    return is_long(length) and bool(ids.size(0) < ids.size(1))
 
 
 class _OwnRows(torch.autograd.Function):
