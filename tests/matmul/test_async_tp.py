@@ -133,7 +133,7 @@ def count_in_a_block(world, kind, batch, lengths):
     [
         ("autocast", 1, (2, 2)),  # the others have a cast between them and their matmuls
         ("checkpoint", 3, (6, 5)),
-        ("selective", 3, (4, 4)),
+        pytest.param("selective", 3, (4, 4), marks=pytest.mark.variant),
     ],
 )
 @on_ranks(2, paths=("staged", "cuda"))

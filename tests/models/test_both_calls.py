@@ -247,7 +247,7 @@ def test_compiled_generation(world):
     [
         pytest.param(context_parallel, "llama", (9, 3), False, marks=core),
         pytest.param(tensor_parallel, "llama", (9, 3), False, marks=core),
-        (context_parallel, "mixtral", (4, 2), True),
+        pytest.param(context_parallel, "mixtral", (4, 2), True, marks=pytest.mark.variant),
         (tensor_parallel, "mixtral", (4, 2), True),
     ],
 )

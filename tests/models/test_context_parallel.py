@@ -188,7 +188,10 @@ def test_a_write_to_a_slice_that_is_a_copy(world, compiled):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("heads", [(9, 3), pytest.param((4, 2), marks=pytest.mark.core)])
+@pytest.mark.parametrize(
+    "heads",
+    [pytest.param((9, 3), marks=pytest.mark.core), pytest.param((4, 2), marks=pytest.mark.variant)],
+)
 @on_ranks(2, paths=PATHS)
 def test_values_under_inductor(world, heads):
     model, unsharded = both(world, context_parallel, tiny("llama", heads, num_hidden_layers=1))

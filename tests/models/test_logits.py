@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.distributed.fsdp import fully_shard
 
-from fused_gather import tensor_parallel
+from fused_gather import context_parallel, tensor_parallel
 from fused_gather._models import head
 from tests.models.families import assert_near, both, each_call, logged_gathers, text, tiny
 from tests.models.test_two_dims import split
@@ -95,7 +95,9 @@ def test_a_metric_that_reads_them_without_a_gradient_leaves_the_loss_its_own(wor
 
 
 @pytest.mark.slow
-@each_call
+@pytest.mark.parametrize(
+    "call", [pytest.param(context_parallel, marks=pytest.mark.variant), tensor_parallel]
+)
 @on_ranks(2, paths=("staged",))
 def test_a_graph_holds_no_logits(world, call):
     options = {"final_logit_softcapping": 0.5, "attn_logit_softcapping": None, "vocab_size": 4000}

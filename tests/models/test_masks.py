@@ -141,13 +141,13 @@ def test_images_that_attend_both_ways_and_masks_that_cannot_be_described(world):
     assert "own code" in lines(lambda mask: mask.fill_(True), block_sequence_ids=images)
 
 
-@pytest.mark.core
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("call", "part", "backend"),
     [
-        (context_parallel, "model", "aot_eager"),
-        pytest.param(tensor_parallel, "block", "aot_eager", marks=pytest.mark.slow),
-        pytest.param(context_parallel, "checkpoint", "inductor", marks=pytest.mark.slow),
+        pytest.param(context_parallel, "model", "aot_eager", marks=pytest.mark.core),
+        (tensor_parallel, "block", "aot_eager"),
+        pytest.param(context_parallel, "checkpoint", "inductor", marks=pytest.mark.variant),
     ],
 )
 @on_ranks(2, paths=PATHS)

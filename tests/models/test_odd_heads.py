@@ -32,9 +32,9 @@ def test_values(world):
 
 
 @pytest.mark.slow
-@on_ranks(4, paths=PATHS)
+@on_ranks(3, paths=PATHS)
 def test_one_graph_with_a_rank_that_holds_no_key_head(world):
-    base = tiny("llama", (6, 3), num_hidden_layers=1, use_cache=False)
+    base = tiny("llama", (4, 2), num_hidden_layers=1, use_cache=False)
     model, unsharded = both(world, tensor_parallel, base)
     model.compile(backend="aot_eager", fullgraph=True, dynamic=True)
     for step, size in enumerate((37, 50)):

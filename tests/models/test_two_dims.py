@@ -103,7 +103,11 @@ def test_other_families(world, family, heads):
 
 @slow
 @pytest.mark.parametrize(
-    ("heads", "by_block"), [pytest.param((8, 4), False, marks=core), ((9, 3), True)]
+    ("heads", "by_block"),
+    [
+        pytest.param((8, 4), False, marks=core),
+        pytest.param((9, 3), True, marks=pytest.mark.variant),
+    ],
 )
 @on_ranks(4, paths=PATHS)
 def test_compiled(world, heads, by_block):
