@@ -23,6 +23,7 @@ from tests.models.families import (
 )
 from tests.models.test_masks import at_any_length, batches, check
 from tests.models.test_two_dims import split
+from tests.support.gpu_kernels import gpu_branches
 from tests.support.world import on_ranks
 
 PATHS = "staged", "cuda"
@@ -45,6 +46,15 @@ def test_sinks_and_soft_caps(world, call, family, heads):
     models = both(world, call, special(family, heads))
     for name, inputs in [*batches(world), ("plain", text(1, 37, world.device))]:
         check(models, inputs, name)
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "gemma2"])
+@on_ranks(2, paths=PATHS)
+def test_on_the_branches_of_a_gpu(world, family):
+    models = both(world, context_parallel, special(family, (3, 1)))
+    with gpu_branches(world):
+        for name, inputs in batches(world):
+            check(models, inputs, name)
 
 
 @pytest.mark.core
