@@ -71,12 +71,11 @@ class Entry:
         elif names.dynamo_callback() is not None:
             # From the start, or a checkpoint would compute again in another way than it did.
             grid.meets_compiled_code = True
-        if not torch.compiler.is_compiling():
-            self.scope.of_this_call.clear()
         self.agreement.before_call(module, args, kwargs)
         if torch.compiler.is_compiling():
             result = self.scope.run(forward, *args, **kwargs)
         else:
+            self.scope.of_this_call.clear()
             with saving.of_the_caller():
                 result = self.scope.run(forward, *args, **kwargs)
         has_loss = module.training and kwargs.get("labels") is not None
