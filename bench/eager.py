@@ -43,8 +43,8 @@ def train(model: Any, length: int) -> Callable[[], object]:
     return lambda: model(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
 
 
-def decode(model: Any) -> Callable[[], object]:
-    tokens = torch.zeros(1, 64, dtype=torch.long, device="cuda")
+def decode(model: Any, length: int = 64) -> Callable[[], object]:
+    tokens = torch.zeros(1, length, dtype=torch.long, device="cuda")
     with torch.no_grad():
         cache = model.eval()(input_ids=tokens).past_key_values
     step = torch.no_grad()(lambda: model(input_ids=tokens[:, :1], past_key_values=cache))
@@ -97,7 +97,7 @@ def main() -> None:
                 "warm-up": lambda x=model: train(x, KNOWN),
                 "known": lambda x=model: train(x, KNOWN),
                 "new": lambda x=model, s=length: train(x, s),
-                "decode": lambda x=model: decode(x),
+                "decode": lambda x=model, s=length: decode(x, s // 16),
             }
             for case, prepare in cases.items():
                 times[name].setdefault(case, []).append(seconds(name, prepare))

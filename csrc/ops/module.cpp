@@ -4,8 +4,8 @@
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "models/shortcuts.h"
 #include "ops/autograd.h"
-#include "ops/link.h"
 #include "ops/local.h"
 #include "plan/staging.h"
 #include "row_copy/launch.h"
@@ -141,7 +141,12 @@ PYBIND11_MODULE(_C, m) {
     direct::hooks = {check_interrupt, watch_group};
   });
   m.def("gather_unpad_if_plain", torch::wrap_pybind_function(gather_unpad_if_plain));
-  m.def("link", torch::wrap_pybind_function(fused_gather::link));
+  m.def("set_split_class", [](py::object type, py::object own_gradient, py::object note_view) {
+    split_class = {type.release(), own_gradient.release(), note_view.release()};
+  });
+  m.def("wrap_shard", torch::wrap_pybind_function(wrap_shard));
+  m.def("make_shortcuts", make_shortcuts);
+  m.def("innermost_mode", innermost_mode);
   m.def("transport_setting", torch::wrap_pybind_function(transport_setting));
   m.def("check_setting", torch::wrap_pybind_function(check_setting));
   m.def("member_of", blocking([](std::string_view name) {

@@ -15,11 +15,13 @@ from fused_gather._models import rules
 from fused_gather._models.engine import functions, gradients, layouts, masks, shards, split, sums
 from fused_gather._models.engine.grid import Grid
 from fused_gather._models.engine.split import Split
-from fused_gather._models.rules import autograd, layers, pointwise, wholes
+from fused_gather._models.rules import autograd, layers, pointwise, shortcuts, wholes
+from fused_gather._native import native
 from fused_gather._torch import names
 
 _ATTENTION = F.scaled_dot_product_attention
-_HOLD_NO_DTENSOR = {Tensor, torch.nn.Parameter, int, float, bool, type(None), torch.dtype}
+_MISSING = object()
+_is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 
 
 class ModelScope(Scope):
@@ -31,14 +33,21 @@ class ModelScope(Scope):
         # What its layers share until the next outermost call, and so with a checkpoint's repeat.
         self.of_this_call: dict[Any, Any] = {}
         self.shards_of_tables = WeakTensorKeyDictionary()
+        self._by_shortcut = shortcuts.make()
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if not (_is_dynamo_compiling() or self.grid.meets_compiled_code):
+            if names.saved_tensors_hooks(True) is not None:
+                self._follow_checkpoint()
+            result = self._by_shortcut(self.grid, function, args, kwargs, _MISSING)
+            if result is not _MISSING:
+                return result
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():
             return self._trace(function, args, kwargs)
-        if names.saved_tensors_hooks(True) is not None:
+        if self.grid.meets_compiled_code:
             self._follow_checkpoint()
         row = rules.TABLE.get(function) or rules.row_of(function)
         if row is rules.DESCRIBES:
@@ -48,18 +57,10 @@ class ModelScope(Scope):
                 return function(*args, **kwargs)
         if not names.is_forward_ad_enabled():
             self._note_function(function, args, kwargs)
-        # Two short cuts, which serve most calls.
         if args and type(args[0]) is Split and row.rule is not None and "out" not in kwargs:
             grid = args[0].grid
             result = row.rule(grid, function, *args, **kwargs)
             return wholes.run(grid, function, args, kwargs) if result is NotImplemented else result
-        is_plain = not kwargs and _HOLD_NO_DTENSOR.issuperset(map(type, args))
-        if is_plain and function is not _ATTENTION:
-            for each in args if torch.is_grad_enabled() else ():
-                if getattr(each, "requires_grad", False):
-                    break
-            else:
-                return function(*args)
         return self._dispatch(row, function, args, kwargs)
 
     def _trace(self, function: Any, args: Any, kwargs: Any) -> Any:
@@ -107,7 +108,7 @@ class ModelScope(Scope):
         for each in tensors:
             if isinstance(each, DTensor):
                 is_plain = False
-                if not self._is_ours(each):
+                if type(each) is not Split and not grid.owns(each):
                     return wholes.call_with(_as_ordinary, function, args, kwargs)
         is_recorded = torch.is_grad_enabled()
         if is_recorded and row.is_exact and _is_about_a_weight(rule, tensors):
@@ -135,13 +136,6 @@ class ModelScope(Scope):
         if names.is_in_function() and function is not Tensor.view_as:
             self.note_foreign_node()
             functions.note_operands(specs.tensors_in([args, kwargs]))
-
-    def _is_ours(self, tensor: DTensor) -> bool:
-        """A DTensor of another mesh, such as FSDP2's, may be among ranks with different inputs."""
-        if type(tensor) is Split:
-            return True
-        mesh = tensor.device_mesh
-        return mesh == self.mesh or mesh == self.grid.weights or mesh == self.grid.sequence
 
     def _call_on_a_weight(self, rule: Any, function: Any, args: Any, kwargs: Any) -> Any:
         if rule is pointwise.cast and len(args) > 1 and isinstance(args[1], Tensor):
@@ -173,6 +167,8 @@ class ModelScope(Scope):
         return wholes.call_with(convert, function, args, kwargs)
 
     def is_entered(self) -> bool:
+        if not _is_dynamo_compiling() and getattr(native.innermost_mode(), "grid", 0) is self.grid:
+            return True
         for each in names.function_modes():
             if type(each) is ModelScope and each.grid.groups == self.grid.groups:
                 return True
@@ -212,5 +208,7 @@ def _as_ordinary(tensor: Tensor) -> Tensor:
 
 
 def active_grid() -> Grid | None:
+    if not _is_dynamo_compiling() and type(mode := native.innermost_mode()) is ModelScope:
+        return mode.grid
     scopes = [each for each in names.function_modes() if type(each) is ModelScope]
     return scopes[-1].grid if scopes else None

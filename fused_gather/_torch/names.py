@@ -1,5 +1,6 @@
 """Torch's private names. One that has moved fails where it is used, and not at import."""
 
+import contextlib
 import functools
 import pkgutil
 from typing import Any, NoReturn
@@ -164,6 +165,7 @@ pop_saved_tensors_hooks = find("torch._C._autograd:_pop_saved_tensors_default_ho
 CachingMode = find("torch.utils.checkpoint:_CachingTorchDispatchMode")
 CachedMode = find("torch.utils.checkpoint:_CachedTorchDispatchMode")
 disable_current_modes = find("torch.utils._python_dispatch:_disable_current_modes")
+count_dispatch_modes = find("torch._C:_len_torch_dispatch_stack")
 # Public, but its package cannot be imported without numpy.
 CommDebugMode = find("torch.distributed.tensor.debug:CommDebugMode")
 
@@ -200,6 +202,11 @@ OF_DTENSOR = (
 def is_in_function() -> bool:
     """Whether this is the forward pass of an autograd function, which turns both modes off."""
     return not is_forward_ad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def without_modes() -> Any:
+    """`disable_current_modes`, which is slow even if there are none."""
+    return disable_current_modes() if count_dispatch_modes() else contextlib.nullcontext()
 
 
 def is_functionalizing() -> bool:

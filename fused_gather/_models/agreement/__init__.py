@@ -22,14 +22,14 @@ from fused_gather._models.training import sharded
 from fused_gather._ops import ops
 from fused_gather._torch import compiler, names, traced_arguments
 
-_STATE = struct.Struct("I?")
+_STATE = struct.Struct("q?")
 
 
 class Agreement:
     def __init__(self, model: nn.Module, grid: Grid) -> None:
         self.model, self.grid, self.meshes, self.mesh = model, grid, grid.meshes, grid.mesh
-        # Which parameters the model had at its last call.
-        self._parameters: list[Any] | None = None
+        # None until a call has passed the check.
+        self._parameters: replicas.Parameters | None = None
 
     def __deepcopy__(self, memo: Any) -> "Agreement":
         return Agreement(copy.deepcopy(self.model, memo), self.grid)
@@ -47,20 +47,21 @@ class Agreement:
     @torch.compiler.disable
     def check(self, module: nn.Module, arguments: dict[Any, Any]) -> None:
         self.note_meshes()
-        if self.mesh.size() == 1 or _is_capturing(self.mesh.device_type):
+        if max(self.grid.sizes) == 1 or _is_capturing(self.mesh.device_type):
             return
-        with names.disable_current_modes(), names.DisableFuncTorch():
-            is_first, parameters = self._parameters is None, replicas.identify(self.model)
-            has_changed = parameters != self._parameters
+        with names.without_modes(), names.DisableFuncTorch():
+            is_first = self._parameters is None
+            # A call that raises must leave its changes to the next one.
+            parameters, self._parameters = self._parameters or replicas.Parameters(self.model), None
+            has_changed = parameters.have_changed()
             given = inputs.Inputs({"the module": module, **arguments}, waits=is_first)
-            every = [Hosts.of(_groups.name_of(mesh)) for mesh in self.meshes]
+            every = [Hosts.of(name) for name in self.grid.groups]
             for mesh, hosts in zip(self.meshes, every, strict=True):
-                states = generators.states(mesh)
                 hosts.num_calls += 1
-                own = _STATE.pack(inputs.digest(states), has_changed)
+                own = _STATE.pack(generators.digest(mesh), has_changed)
                 found = [_STATE.unpack(each) for each in inputs.compare(given, hosts, every, own)]
                 if any(digest != found[0][0] for digest, _ in found):
-                    generators.take_first(states, hosts)
+                    generators.take_first(mesh, hosts)
                 if has_changed := any(each for _, each in found):
                     replicas.share(self.model, mesh)
             if has_changed and self.grid.sequence is not None:
@@ -77,7 +78,7 @@ def at_split(model: nn.Module, mesh: DeviceMesh, shares_parameters: bool) -> Non
 
 def share_generators(mesh: DeviceMesh) -> None:
     with names.disable_current_modes():
-        generators.take_first(generators.states(mesh), Hosts.of(_groups.name_of(mesh)))
+        generators.take_first(mesh, Hosts.of(_groups.name_of(mesh)))
 
 
 def _is_capturing(device_type: str) -> bool:

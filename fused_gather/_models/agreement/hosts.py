@@ -45,7 +45,7 @@ class Hosts:
         if self._store is not None:
             return self._through_store(self._store, own)
         sizes = [len(own)] * self.size if is_same_length else None
-        with names.disable_current_modes():
+        with names.without_modes():
             sent = torch.frombuffer(bytearray(own), dtype=torch.uint8)
             joined, sizes = gather_ragged(sent, 0, sizes, self.name, return_sizes=True)
             return [each.numpy().tobytes() for each in joined.split(sizes)]

@@ -1,6 +1,8 @@
 """Gives all ranks the first one's copy of whatever a model keeps on each of them."""
 
+import itertools
 import json
+import operator
 import pickle
 import random
 from collections.abc import Iterator
@@ -23,17 +25,38 @@ _ON_HOST = np.ndarray, np.random.Generator, np.random.RandomState, random.Random
 _TORCHS_OWN = set(vars(nn.Module()))
 
 
-def identify(model: nn.Module) -> list[Any]:
-    """Changes when a parameter is added, replaced or resized. This runs before each call."""
-    found: list[Any] = []
-    modules = [model]
-    for module in modules:
-        if not isinstance(module, FSDPModule):  # which swaps its parameters in each step
-            modules += [each for each in module._modules.values() if each is not None]
-            for each in module._parameters.values():
-                if isinstance(each, nn.Parameter):
-                    found += id(each), each.shape
-    return found
+class Parameters:
+    """Tells when one of a model's is added, replaced or resized. This runs before each call."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._modules: list[nn.Module] = []
+        self._glance: Any = None
+        self._found: Any = None
+
+    def have_changed(self) -> bool:
+        if self._take_a_glance() == self._glance:
+            return False
+        # FSDP2 swaps its parameters in each step.
+        self._modules = modules = [] if isinstance(self._model, FSDPModule) else [self._model]
+        for module in modules:
+            children = [each for each in module._modules.values() if each is not None]
+            modules += [each for each in children if not isinstance(each, FSDPModule)]
+        held = _values_of(modules, "_parameters")
+        found = [(id(each), each.shape) for each in held if isinstance(each, nn.Parameter)]
+        self._glance, before, self._found = self._take_a_glance(), self._found, found
+        return found != before
+
+    def _take_a_glance(self) -> Any:
+        """It runs no Python for each module."""
+        held = [x for x in _values_of(self._modules, "_parameters") if x is not None]
+        ids = map(id, itertools.chain(held, _values_of(self._modules, "_modules")))
+        return type(self._model), [*ids], [*map(operator.attrgetter("shape"), held)]
+
+
+def _values_of(modules: list[nn.Module], name: str) -> Iterator[Any]:
+    tables = filter(None, map(operator.attrgetter(name), modules))
+    return itertools.chain.from_iterable(map(operator.methodcaller("values"), tables))
 
 
 def share(model: nn.Module, mesh: DeviceMesh, shares_parameters: bool = True) -> None:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fused_gather._models.engine import split
 from fused_gather._models.engine.split import Split
+from fused_gather._native import native
 
 
 @dataclass
@@ -100,3 +101,6 @@ def count_writes(tensor: Split) -> int:
     if tensor.memory is not None and tensor.memory.source is not None:
         tensor.memory.refresh()
     return 0 if tensor.memory is None else tensor.memory.num_writes
+
+
+native.set_split_class(Split, split.own_gradient, note_view)

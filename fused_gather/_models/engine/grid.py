@@ -46,6 +46,11 @@ class Grid:
     def uses_dtensor(self) -> bool:
         return torch.compiler.is_compiling() or self.meets_compiled_code
 
+    def owns(self, tensor: Any) -> bool:
+        """A DTensor of another mesh, such as FSDP2's, may be among ranks with different inputs."""
+        mesh = tensor.device_mesh
+        return mesh == self.mesh or mesh == self.weights or mesh == self.sequence
+
     def size(self, axis: int) -> int:
         return self.meshes[axis].size() if torch.compiler.is_compiling() else self.sizes[axis]
 

@@ -208,6 +208,14 @@ def whole_shape(piece: Tensor, dims: Dims, lengths: Sequence[Any]) -> torch.Size
     return torch.Size(shape)
 
 
+def shape_of_shard(layout: Layout, grid: Grid) -> list[int]:
+    shape = list(layout.shape)
+    for axis, dim in enumerate(layout.dims):
+        if dim is not None:
+            shape[dim] = grid.extent(axis, shape[dim])[0]
+    return shape
+
+
 def join(piece: Tensor, dims: Dims, lengths: Sequence[Any], grid: Grid) -> Tensor:
     """The contiguous tensor of the ranks' pieces. `lengths` has the whole's for each axis."""
     if dims == grid.unsplit:

@@ -5,7 +5,7 @@ sees, such as a model's own autograd function, still gets a DTensor of the whole
 gradient leads to the shard. So nothing can take a shard for the whole.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -100,29 +100,8 @@ for _name in (*scalars.METHODS, "data"):
     setattr(Split, _name, getattr(Tensor, _name))
 
 
-def _empty(shard: Tensor, layout: Layout, grid: Grid) -> Split:
-    (dims, shape, strides), dtype, device = layout, shard.dtype, shard.device
-    tensor = names.make_wrapper(Split, shape, strides, None, None, dtype, torch.strided, device)
-    names.hide_pointer(tensor)
-    tensor.__dict__ = {
-        "shard": shard,
-        "form": layout,
-        "dims": dims,
-        "shape": shape,
-        "grid": grid,
-        "dtype": dtype,
-        "device": device,
-    }
-    return tensor
-
-
-def wrap(shard: Tensor, layout: Layout, grid: Grid) -> Split:
-    tensor = _empty(shard, layout, grid)
-    if shard.requires_grad and torch.is_grad_enabled():
-        # Only what bypasses the rules reaches this node.
-        native.link(tensor, shard, (_own_gradient, layout.dims, grid))
-        tensor.is_linked = True
-    return tensor
+# Takes a shard, a layout and a grid. Only what bypasses the rules reaches the result's own node.
+wrap: Callable[[Tensor, Layout, Grid], Split] = native.wrap_shard
 
 
 def shard_of(tensor: Split) -> Tensor:
@@ -177,7 +156,7 @@ def from_shard(
     return result
 
 
-def _own_gradient(grad: Any, dims: Dims, grid: Grid) -> Any:
+def own_gradient(grad: Any, dims: Dims, grid: Grid) -> Any:
     if grad is None or (type(grad) is Split and grad.dims == dims):
         return grad if grad is None else shard_of(grad)
     if not isinstance(grad, DTensor):
@@ -195,7 +174,7 @@ class _Relink(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Any) -> tuple[Any, ...]:
-        return None, _own_gradient(grad, *ctx.place)
+        return None, own_gradient(grad, *ctx.place)
 
 
 class _Adopt(torch.autograd.Function):

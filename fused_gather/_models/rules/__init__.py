@@ -169,6 +169,8 @@ def _table() -> dict[Any, Row]:
 
 
 TABLE = _table()
+# Their rules may divide the work even if no operand is split.
+DIVIDE_WHOLES = frozenset([F.scaled_dot_product_attention, F.embedding])
 NO_RULE, DESCRIBES = Row(None, False, False, False, False), TABLE[Tensor.size]
 ROWS = tuple(dict.fromkeys([NO_RULE, *TABLE.values()]))
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fused_gather._collectives.all_reduce import all_reduce
 from fused_gather._dtensor import specs
-from fused_gather._models.engine import aliases, shards, split
+from fused_gather._models.engine import aliases, shards
 from fused_gather._models.engine.grid import Dims, Grid
 from fused_gather._models.engine.shards import SHARED
 from fused_gather._models.engine.split import Split
@@ -196,21 +196,10 @@ def by_index(grid: Grid, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return _join(result, input, dims, (), grid)
 
 
-def _if_alike(tensors: Sequence[Any], grid: Grid) -> Split | None:
-    """The first, in the usual case that all are split and have one layout."""
-    for each in tensors:
-        if type(each) is not Split or each.grid is not grid or each.form != tensors[0].form:
-            return None
-    return tensors[0] if tensors and tensors[0].dims != grid.unsplit else None
-
-
 def cat(
     grid: Grid, function: Any, tensors: Sequence[Tensor], dim: int = 0, *, axis: Any = None
 ) -> Any:
     dim = dim if axis is None else axis
-    if (first := _if_alike(tensors, grid)) is not None and dim % first.dim() not in first.dims:
-        joined = torch.cat([split.shard_of(each) for each in tensors], dim)  # type: ignore[arg-type]
-        return shards.join(joined, first.dims, shards.lengths_of(first, first.dims), grid)
     # A cache starts as an empty tensor of one dim.
     is_kept = [shards.is_split(x) or x.dim() != 1 or x.size(0) > 0 for x in tensors]
     kept = [each for each, x in zip(tensors, is_kept, strict=True) if x]

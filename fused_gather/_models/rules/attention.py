@@ -17,7 +17,7 @@ from fused_gather._models.engine.layouts import Layout
 from fused_gather._models.engine.masks import is_described
 from fused_gather._models.engine.shards import SHARED
 
-_HEADS, _POSITIONS = 1, 2
+HEADS, POSITIONS = 1, 2
 _KEYS_FOR_A_QUERY = 8
 
 
@@ -37,13 +37,11 @@ def attend(
 ) -> Any:
     """The last two are as in `Limits`. Torch's function has neither."""
     is_torchs = cap is None and sinks is None
-    if not query.dim() == key.dim() == value.dim() == 4 or query.size(0) != key.size(0):
-        return NotImplemented
-    if key.shape[:3] != value.shape[:3] or not (enable_gqa or query.size(1) == key.size(1)):
+    if not fit(query, key, value, enable_gqa):
         return NotImplemented
     have, options = shards.dims_of(query, grid), (dropout_p, is_causal, scale)
-    is_whole = _HEADS not in (*have, *shards.dims_of(key, grid)) and _POSITIONS not in have
-    if is_torchs and is_whole and query.size(_POSITIONS) == 1:
+    is_whole = HEADS not in (*have, *shards.dims_of(key, grid)) and POSITIONS not in have
+    if is_torchs and is_whole and query.size(POSITIONS) == 1:
         return NotImplemented  # too little work to pay for a collective
     checks.check_shapes(query, key, value)
     checks.check_options(attn_mask, *options, None)
@@ -56,11 +54,17 @@ def attend(
         limits = Limits(None, given.bounds, given.labels, given.dtype != torch.bool, cap, sinks)
         # A causal mask also decides how the ranks share the queries.
         attn_mask, options = None, (dropout_p, is_causal or given.is_causal, scale)
-    if _POSITIONS in have:
+    if POSITIONS in have:
         return _by_positions(
-            grid, have.index(_POSITIONS), [query, key, value], attn_mask, limits, *options
+            grid, have.index(POSITIONS), [query, key, value], attn_mask, limits, *options
         )
     return _by_heads(grid, grid.axes[-1], [query, key, value], attn_mask, limits, *options)
+
+
+def fit(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> bool:
+    if not query.dim() == key.dim() == value.dim() == 4 or query.size(0) != key.size(0):
+        return False
+    return key.shape[:3] == value.shape[:3] and (enable_gqa or query.size(1) == key.size(1))
 
 
 def _by_positions(
@@ -75,10 +79,10 @@ def _by_positions(
 ) -> Tensor:
     """Along the other axis the ranks divide the heads if they can, and else the queries."""
     (_, heads, size, _), (_, key_heads, key_size, _) = operands[0].shape, operands[1].shape
-    wanted, other = replaced(grid.unsplit, axis, _POSITIONS), 1 - axis
+    wanted, other = replaced(grid.unsplit, axis, POSITIONS), 1 - axis
     if len(grid.axes) > 1:
         is_even = key_heads % grid.size(other) == 0
-        wanted = replaced(wanted, other, _HEADS if is_even else SHARED)
+        wanted = replaced(wanted, other, HEADS if is_even else SHARED)
     query, key, value = shards.take_all(operands, [wanted] * 3, grid)
     query, key, value = checks.cast_operands(query, key, value, None)[:3]
     sizes, is_square = grid.lengths(axis, size), bool(size == key_size)
@@ -90,7 +94,7 @@ def _by_positions(
     def own_heads(tensor: Tensor) -> Tensor:
         dims = grid.unsplit
         if len(grid.axes) > 1:
-            has_heads = _HEADS in wanted and tensor.dim() >= 3 and tensor.size(-3) > 1
+            has_heads = HEADS in wanted and tensor.dim() >= 3 and tensor.size(-3) > 1
             dims = replaced(dims, other, tensor.dim() - 3 if has_heads else SHARED)
         return masks.own_heads(shards.take(tensor, dims, grid), query, work)
 
@@ -152,7 +156,7 @@ def _by_heads(
     # Only a split of the queries reads the ranks' own lengths.
     is_even = heads % grid.size(axis) == 0
     sizes = [size] + [0] * (grid.size(axis) - 1) if is_even else grid.lengths(axis, size)
-    is_held = [shards.dims_of(each, grid)[axis] == _HEADS for each in operands]
+    is_held = [shards.dims_of(each, grid)[axis] == HEADS for each in operands]
     stays = key_heads % grid.size(axis) != 0 and is_held[1] and _is_a_step(size, key_size)
     work = Work(grid.groups[axis], heads, key_heads, sizes, [key_size], is_causal, not stays)
     if stays:  # each rank takes the queries of the keys that it holds
@@ -173,7 +177,7 @@ def _by_heads(
     if not (is_even or is_held[0]):
         return _gather(result, work)
     result = result if is_even else by_heads.hand_back(result, work)
-    return _join(result, replaced(grid.unsplit, axis, _HEADS), [0, heads, size], grid)
+    return _join(result, replaced(grid.unsplit, axis, HEADS), [0, heads, size], grid)
 
 
 def _is_a_step(size: int, key_size: int) -> bool:
@@ -183,9 +187,9 @@ def _is_a_step(size: int, key_size: int) -> bool:
 
 
 def _at_the_keys(operands: list[Tensor], work: Work, axis: int, grid: Grid) -> list[Tensor]:
-    wanted = [replaced(grid.unsplit, axis, dim) for dim in (SHARED, _HEADS, _HEADS)]
+    wanted = [replaced(grid.unsplit, axis, dim) for dim in (SHARED, HEADS, HEADS)]
     query, key, value = shards.take_all(operands, wanted, grid)
-    return [query.split(work.heads, _HEADS)[work.rank], key, value]
+    return [query.split(work.heads, HEADS)[work.rank], key, value]
 
 
 def _with_own_sinks(limits: Limits | None, own_heads: Any) -> Limits | None:
@@ -198,20 +202,27 @@ def _join(result: Tensor, dims: Dims, shape: list[int], grid: Grid) -> Tensor:
     """In the memory order of torch's kernels, on which a model's next view may rely."""
     lengths = [None if dim is None else shape[dim] for dim in dims]
     if grid.uses_dtensor():
-        swapped = tuple([None if dim is None else _HEADS + _POSITIONS - dim for dim in dims])
+        swapped = tuple([None if dim is None else HEADS + POSITIONS - dim for dim in dims])
         return shards.join(result.transpose(1, 2), swapped, lengths, grid).transpose(1, 2)
-    _, heads, size, width = whole = shards.whole_shape(result, dims, lengths)
-    strides = size * heads * width, width, heads * width, 1
-    if not (by_position := result.transpose(1, 2)).is_contiguous():
-        result = by_position.contiguous().transpose(1, 2)
-    return split.wrap(result, Layout(dims, whole, strides), grid)
+    layout = layout_of(dims, shards.whole_shape(result, dims, lengths))
+    return split.wrap(by_position(result), layout, grid)
+
+
+def layout_of(dims: Dims, shape: torch.Size) -> Layout:
+    _, heads, size, width = shape
+    return Layout(dims, shape, (size * heads * width, width, heads * width, 1))
+
+
+def by_position(result: Tensor) -> Tensor:
+    turned = result.transpose(1, 2)
+    return result if turned.is_contiguous() else turned.contiguous().transpose(1, 2)
 
 
 def _own(operands: list[Tensor], work: Work, axis: int, grid: Grid) -> list[Tensor]:
     """This rank's queries of its heads, and those heads' keys and values."""
     num_even = 0 if work.num_parts > 1 else 1 if work.copies > 1 else 3
-    is_held = [shards.dims_of(each, grid)[axis] == _HEADS for each in operands]
-    dims = [_HEADS if at < num_even or is_held[at] else SHARED for at in range(3)]
+    is_held = [shards.dims_of(each, grid)[axis] == HEADS for each in operands]
+    dims = [HEADS if at < num_even or is_held[at] else SHARED for at in range(3)]
     pieces = shards.take_all(operands, [replaced(grid.unsplit, axis, x) for x in dims], grid)
     if moved := [at for at in range(num_even, 3) if is_held[at]]:
         sent = checks.cast_operands(*pieces, None)
@@ -221,10 +232,10 @@ def _own(operands: list[Tensor], work: Work, axis: int, grid: Grid) -> list[Tens
     for at in [at for at in range(3) if dims[at] == SHARED]:
         each = pieces[at]
         if at > 0 and work.copies > 1:
-            each = each.repeat_interleave(work.copies, _HEADS)
-        each = each.chunk(work.num_columns, _HEADS)[work.column]
+            each = each.repeat_interleave(work.copies, HEADS)
+        each = each.chunk(work.num_columns, HEADS)[work.column]
         if at == 0:
-            each = torch.cat([each.narrow(_POSITIONS, *x) for x in work.pieces_of(work.part)], 2)
+            each = torch.cat([each.narrow(POSITIONS, *x) for x in work.pieces_of(work.part)], 2)
         pieces[at] = each
     return pieces
 

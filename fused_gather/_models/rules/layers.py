@@ -17,14 +17,10 @@ from fused_gather._models.engine.shards import SHARED
 
 
 def linear(grid: Grid, _: Any, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    if not fit(input, weight, bias):
+        return NotImplemented
     shape, last = weight.shape, input.dim() - 1
-    if len(shape) != 2 or last < 0 or input.size(last) != shape[1]:
-        return NotImplemented
-    if bias is not None and bias.shape != shape[:1]:
-        return NotImplemented
-    have = shards.dims_of(input, grid), shards.dims_of(weight, grid)
-    plan = _plan if torch.compiler.is_compiling() else _known_plan
-    of_input, of_weight, of_bias, dims, gathers = plan(*have, last)
+    of_input, of_weight, of_bias, dims, gathers = plan_of(grid, input, weight)
     if gathers:
         shards.log_gather("linear")
     piece, is_by_rows = columns.piece_of(input, of_input, grid), of_weight[-1] == 1
@@ -37,6 +33,17 @@ def linear(grid: Grid, _: Any, input: Tensor, weight: Tensor, bias: Tensor | Non
         return _sum_up(grid, grid.axes[-1], result, dims, input.shape, bias)
     lengths = [d if d is None else shape[0] if d == last else input.size(d) for d in dims]
     return shards.join(result, dims, lengths, grid)
+
+
+def fit(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    if weight.dim() != 2 or input.dim() == 0 or input.size(-1) != weight.size(1):
+        return False
+    return bias is None or bias.shape == weight.shape[:1]
+
+
+def plan_of(grid: Grid, input: Tensor, weight: Tensor) -> tuple[Any, ...]:
+    plan = _plan if torch.compiler.is_compiling() else _known_plan
+    return plan(shards.dims_of(input, grid), shards.dims_of(weight, grid), input.dim() - 1)
 
 
 def _plan(of_input: Dims, of_weight: Dims, last: int) -> tuple[Any, ...]:
@@ -90,12 +97,15 @@ class _Joined(torch.autograd.Function):
         return take_shard(grad, -1, ctx.name), None, *[None] * ctx.count
 
 
+def scatters(shape: Sequence[int]) -> bool:
+    """Whether each rank keeps a piece of a sum's sequence."""
+    return len(shape) == 3 and bool(shape[1] != 1)
+
+
 def _sum_up(
     grid: Grid, axis: int, term: Tensor, dims: Dims, leading: Any, bias: Tensor | None = None
 ) -> Tensor:
-    """Each rank keeps a piece of the sequence, if there is one to split."""
-    last = term.dim() - 1
-    if last != 2 or leading[1] == 1:
+    if not scatters([*leading[: term.dim() - 1], term.size(-1)]):
         total = all_reduce(term, grid.groups[axis], in_place=True)
     else:
         total, dims = reduce_scatter_unpad(term, 1, grid.groups[axis]), replaced(dims, axis, 1)

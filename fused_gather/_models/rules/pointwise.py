@@ -23,23 +23,9 @@ def apply(grid: Grid, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if kwargs and kwargs.get("requires_grad"):  # a new leaf, whose gradient the user reads
         return NotImplemented
     first = args[0]
-    if type(first) is Split:
-        # The usual case: all operands are split alike, and are contiguous.
-        layout: Any = first.form
-        pieces = []
-        for each in args if not kwargs and layout.strides is None else ():
-            if type(each) is Split and each.form == layout and each.grid is grid:
-                pieces.append(split.shard_of(each))
-            elif isinstance(each, Tensor):
-                break
-            else:
-                pieces.append(each)
-        if len(pieces) == len(args) and layout.dims != grid.unsplit:
-            result = function(*pieces)
-            return first if result is pieces[0] else split.wrap(result, layout, grid)
-    elif grid.uses_dtensor():
+    if type(first) is not Split and grid.uses_dtensor():
         return _by_dtensor(grid, function, specs.tensors_in([args, kwargs]), args, kwargs)
-    layout = _layout_of_result(grid, args, kwargs)
+    layout = layout_of_result(grid, args, kwargs)
     if layout is None:
         return NotImplemented
     result = _on_pieces(grid, function, layout, args, kwargs)
@@ -60,7 +46,7 @@ def _by_dtensor(grid: Grid, function: Any, tensors: list[Tensor], args: Any, kwa
     return NotImplemented
 
 
-def _layout_of_result(grid: Grid, args: Any, kwargs: Any) -> Layout | None:
+def layout_of_result(grid: Grid, args: Any, kwargs: Any) -> Layout | None:
     found = []
     for each in (*args, *kwargs.values()) if kwargs else args:
         if type(each) is Split and each.grid is grid:
@@ -76,7 +62,7 @@ def _on_pieces(grid: Grid, function: Any, layout: Layout, args: Any, kwargs: Any
         if type(each) is Split and each.dims == layout.dims and each.shape == layout.shape:
             each = split.shard_of(each)
         elif isinstance(each, Tensor):
-            each = shards.take(each, _wanted(each.shape, layout), grid)
+            each = shards.take(each, wanted_of(each.shape, layout), grid)
         pieces.append(each)
     if not kwargs:
         return function(*pieces)
@@ -84,7 +70,7 @@ def _on_pieces(grid: Grid, function: Any, layout: Layout, args: Any, kwargs: Any
 
 
 @layouts.remembered
-def _wanted(own: torch.Size, layout: Layout) -> Dims:
+def wanted_of(own: torch.Size, layout: Layout) -> Dims:
     skip, shape = len(layout.shape) - len(own), layout.shape
     return tuple(
         d if d is None else d - skip if d >= skip and own[d - skip] == shape[d] else SHARED
@@ -97,7 +83,7 @@ def write(grid: Grid, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     target = args[0]
     if type(target) is not Split:
         return write_otherwise(grid, function, *args, **kwargs)
-    layout = _layout_of_result(grid, args, kwargs)
+    layout = layout_of_result(grid, args, kwargs)
     if layout is None or layout.shape != target.shape:
         return NotImplemented
     check_leaf(target)

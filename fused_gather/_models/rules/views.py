@@ -54,7 +54,7 @@ def _gathered(grid: Grid, function: Any, tensor: Split, kept: Dims, args: Any) -
     return shards.copy_of(tensor, tuple(dims), grid)
 
 
-def _planned(plan: Any, function: Any, tensor: Split, args: Any, kwargs: Any, *more: Any) -> Any:
+def planned(plan: Any, function: Any, tensor: Split, args: Any, kwargs: Any, *more: Any) -> Any:
     """None unless the arguments are plain numbers."""
     try:
         key = layouts.frozen(args), layouts.frozen(kwargs) if kwargs else ()
@@ -63,7 +63,7 @@ def _planned(plan: Any, function: Any, tensor: Split, args: Any, kwargs: Any, *m
     return plan(function, tensor.form, *key, *more)
 
 
-def _is_kept(tensor: Split, layout: Layout) -> bool:
+def is_kept(tensor: Split, layout: Layout) -> bool:
     return layout.dims.count(None) == tensor.dims.count(None)
 
 
@@ -71,25 +71,25 @@ def rearrange(grid: Grid, function: Any, tensor: Tensor, /, *args: Any, **kwargs
     """For views whose arguments also suit a shard, as those of `transpose` and `chunk` do."""
     if type(tensor) is not Split:
         return _by_dtensor(grid, function, tensor, args, kwargs)
-    planned = _planned(layouts.rearranged, function, tensor, args, kwargs)
-    if not planned:
+    found = planned(layouts.rearranged, function, tensor, args, kwargs)
+    if not found:
         return NotImplemented
-    is_one = type(planned) is Layout
-    first = planned if is_one else planned[0]
-    if not _is_kept(tensor, first):
+    is_one = type(found) is Layout
+    first = found if is_one else found[0]
+    if not is_kept(tensor, first):
         copy = _gathered(grid, function, tensor, first.dims, args)
         return rearrange(grid, function, copy, *args, **kwargs)
     shard = split.shard_of(tensor)
-    if function in _COUNT_ROWS and first.shape == tensor.shape and (is_one or len(planned) == 1):
+    if function in COUNT_ROWS and first.shape == tensor.shape and (is_one or len(found) == 1):
         view = _view(tensor, shard.view_as(shard), first)  # it may name the whole's length
         return view if is_one else (view,)
     results = function(shard, *args, **kwargs)
     if is_one:
         return _view(tensor, results, first)
-    return tuple([_view(tensor, *each) for each in zip(results, planned, strict=True)])
+    return tuple([_view(tensor, *each) for each in zip(results, found, strict=True)])
 
 
-_COUNT_ROWS = {
+COUNT_ROWS = {
     getattr(owner, name)
     for owner in (torch, Tensor)
     for name in ("narrow", "split", "split_with_sizes", "tensor_split")
@@ -101,7 +101,7 @@ def split_up(grid: Grid, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return rearrange(grid, function, *args, **kwargs) if result is NotImplemented else result
 
 
-def _is_basic(index: Any) -> bool:
+def is_basic(index: Any) -> bool:
     for each in index if isinstance(index, tuple) else (index,):
         if isinstance(each, bool) or not isinstance(each, _BASIC):
             return False
@@ -109,7 +109,7 @@ def _is_basic(index: Any) -> bool:
 
 
 def get_item(grid: Grid, function: Any, tensor: Tensor, index: Any, /) -> Any:
-    if not _is_basic(index):
+    if not is_basic(index):
         return NotImplemented
     result = rows.take_slice(grid, tensor, index) if grid.joins_rows else NotImplemented
     return rearrange(grid, function, tensor, index) if result is NotImplemented else result
@@ -118,10 +118,10 @@ def get_item(grid: Grid, function: Any, tensor: Tensor, index: Any, /) -> Any:
 def set_item(grid: Grid, function: Any, tensor: Tensor, index: Any, value: Any, /) -> Any:
     if type(tensor) is not Split:
         return pointwise.write_otherwise(grid, function, tensor, index, value)
-    if not _is_basic(index) or not isinstance(value, Tensor | int | float | bool):
+    if not is_basic(index) or not isinstance(value, Tensor | int | float | bool):
         return NotImplemented
-    planned = _planned(layouts.rearranged, Tensor.__getitem__, tensor, (index,), {})
-    if planned is None or not _is_kept(tensor, planned):
+    found = planned(layouts.rearranged, Tensor.__getitem__, tensor, (index,), {})
+    if found is None or not is_kept(tensor, found):
         return NotImplemented
     pointwise.check_leaf(tensor)
     view = rearrange(grid, Tensor.__getitem__, tensor, index)
@@ -163,9 +163,9 @@ def contiguous(
 def expand(grid: Grid, function: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     if type(tensor) is not Split:
         return _by_dtensor(grid, function, tensor, args, kwargs)
-    if (layout := _planned(layouts.expanded, function, tensor, args, kwargs)) is None:
+    if (layout := planned(layouts.expanded, function, tensor, args, kwargs)) is None:
         return NotImplemented
-    if not _is_kept(tensor, layout):
+    if not is_kept(tensor, layout):
         copy = _gathered(grid, function, tensor, layout.dims, ())
         return expand(grid, function, copy, *args, **kwargs)
     shape = [-1 if dim in layout.dims else length for dim, length in enumerate(layout.shape)]
@@ -189,20 +189,17 @@ def reshape(grid: Grid, function: Any, tensor: Tensor, /, *args: Any, **kwargs: 
             if result is NotImplemented
             else result
         )
-    planned = _planned(layouts.reshaped, function, tensor, args, kwargs, grid.sizes)
-    if planned is None:
+    found = planned(layouts.reshaped, function, tensor, args, kwargs, grid.sizes)
+    if found is None:
         return NotImplemented
-    layout, is_view = planned
-    if not _is_kept(tensor, layout):
+    layout, is_view = found
+    if not is_kept(tensor, layout):
         result = rows.regroup(grid, function, tensor, args) if may_regroup else NotImplemented
         if result is not NotImplemented:
             return result if is_view else pointwise.apply(grid, Tensor.clone, result)
         copy = _gathered(grid, function, tensor, layout.dims, ())
         return reshape(grid, function, copy, *args, **kwargs)
-    shard, shape = split.shard_of(tensor), list(layout.shape)
-    for axis, dim in enumerate(layout.dims):
-        if dim is not None:
-            shape[dim] = grid.extent(axis, shape[dim])[0]
+    shard, shape = split.shard_of(tensor), shards.shape_of_shard(layout, grid)
     if not is_view:
         piece = shard.clone(memory_format=torch.contiguous_format).view(shape)
         return piece if layout.dims == grid.unsplit else split.wrap(piece, layout, grid)
