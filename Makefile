@@ -22,7 +22,7 @@ sweep: $(VENV)/ready
 	$(BIN)/python -m tests.sweep.run $(ARGS)
 
 census: $(VENV)/ready
-	$(BIN)/python -m tests.models.census $(ARGS)
+	$(BIN)/python -m tests.census $(ARGS)
 
 lint: $(VENV)/ready
 	$(BIN)/ruff check .

@@ -71,6 +71,11 @@ def has_shard_under(least: int, size: int, splits: Sequence[int]) -> bool:
     return has_shard_under(least, rows, splits[1:]) or has_shard_under(least, last, splits[1:])
 
 
+def overlap(start: int, stop: int, other_start: int, other_stop: int) -> int:
+    """How many rows two ranges share. Dynamo traces `min` and `max` with no guard."""
+    return max(min(stop, other_stop) - max(start, other_start), 0)
+
+
 def shape_with(shape: Sequence[int], dim: int, rows: int) -> list[int]:
     result = list(shape)
     result[dim] = rows

@@ -119,15 +119,19 @@ def log_once(op: Any, operands: str) -> None:
     say_once(f"gathers {operands} to run {op}")
 
 
-def say_once(what: str) -> None:
-    """For each line of the user's code."""
+def line_of_the_user() -> str | None:
     context = names.TracingContext.try_get()
     places: Iterable[tuple[str, Any]]
     if context:
         places = ((each.filename, each.lineno) for each in reversed(context.extract_stack()))
     else:
         places = ((x.f_code.co_filename, at) for x, at in traceback.walk_stack(sys._getframe()))
-    line = next((f"{file}:{at}" for file, at in places if not file.startswith(_LIBRARIES)), None)
+    return next((f"{file}:{at}" for file, at in places if not file.startswith(_LIBRARIES)), None)
+
+
+def say_once(what: str) -> None:
+    """For each line of the user's code."""
+    line = line_of_the_user()
     # Below Dynamo the op comes again, without a line.
     if line is not None and line not in _logged:
         _logged.add(line)

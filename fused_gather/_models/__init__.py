@@ -15,28 +15,26 @@ from fused_gather._models import (
     adapters,
     agreement,
     experts,
-    kernels,
     modules,
     pairing,
     plans,
     scope,
     weights,
 )
-from fused_gather._models.adapters import transformers
+from fused_gather._models.adapters import scans, transformers
 from fused_gather._models.engine.grid import Grid, are_two_dims
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
 def context_parallel(model: Model, mesh: DeviceMesh) -> Model:
-    """Splits the sequence over the ranks, in place. The model still computes what it did.
+    """Splits the sequence or the image over the ranks, in place. The model computes what it did.
 
     Every rank passes the same whole inputs, and gets whole outputs and gradients. In training mode
     with `labels`, `logits` is a DTensor. All ranks take the first one's weights and random state.
 
     Args:
-        model: Its blocks lie in a `ModuleList`, a `ModuleDict` or a `Sequential`, and take
-            [batch, positions, width] first. Its parameters stay plain tensors.
+        model: Any model of sequences, images, videos or sounds. Its parameters stay plain tensors.
         mesh: A mesh of one dim. If the model also gets `tensor_parallel`, another dim of that mesh.
 
     Returns:
@@ -51,21 +49,32 @@ def context_parallel(model: Model, mesh: DeviceMesh) -> Model:
         _refuse_split_weights(model)
     if grid.weights is None and transformers.is_split(model):
         raise ValueError(f"transformers has split this {type(model).__name__}; load it unsplit")
-    if not (blocks := set(modules.blocks_of(model))):
+    blocks = set(modules.blocks_of(model))
+    if not blocks and not any(each.dim() >= 2 for each in model.parameters()):
         raise ValueError(
-            f"{type(model).__name__} has no blocks whose input could be split; keep them in a "
-            "ModuleList, a ModuleDict or a Sequential"
+            f"{type(model).__name__} has no layer whose input could be split; pass a model with a "
+            "Linear or a convolution"
         )
     _enable()
     agreement.at_split(model, mesh, shares_parameters=True)
 
     around = [each for each in model.modules() if not blocks.isdisjoint(each.modules())]
+    # A method other than `forward`, such as a VAE's `decode`, calls these.
+    around += [model, *filter(modules.has_layers, model.children())]
     # Diffusers' models join the text to the image, and cut them apart again.
     is_joint = any(getattr(type(each), "_cp_plan", None) for each in around)
     layers_of_experts = list(filter(experts.is_layer_of_experts, model.modules()))
-    grid.joins_rows, grid.flattens_rows = is_joint, bool(layers_of_experts)
-    role = functools.partial(modules.split_sequence, ("encoder_hidden_states",) * is_joint)
-    roles: dict[nn.Module, modules.Role] = dict.fromkeys(blocks, role)
+    of_images = {each for each in blocks or [model] if modules.is_convolutional(each)}
+    grid.joins_rows = (
+        is_joint
+        or bool(of_images)
+        or any(type(x).__module__.startswith("diffusers.") for x in around)
+    )
+    grid.flattens_rows, keywords = bool(layers_of_experts), ("encoder_hidden_states",) * is_joint
+    roles: dict[nn.Module, modules.Role] = {
+        each: functools.partial(modules.split_sequence, keywords, each not in of_images)
+        for each in blocks
+    }
     roles |= dict.fromkeys(layers_of_experts, experts.run)
     _install(model, grid, around + layers_of_experts, roles)
     return model
@@ -103,17 +112,22 @@ def tensor_parallel(model: Model, mesh: DeviceMesh, plan: Any = None) -> Model:
                 "be split; pass a model with ordinary parameters"
             )
     transformers.check_names_for_split_weights(model)
-    if plan is not None:
+    if plan is None:
+        splits = pairing.completed(model, plans.of_model(model))
+    else:
         splits = plans.of_styles(model, plan)
-    elif not (splits := pairing.completed(model, plans.of_model(model))):
+    split = plans.split_dims(splits, mesh.size())
+    split = pairing.with_the_rest(model, split, mesh.size()) if plan is None else split
+    if not (splits or split):
         raise ValueError(
-            f"{type(model).__name__} holds no Linear and no Embedding whose weight could be split; "
-            "pass a model that does, or call context_parallel"
+            f"{type(model).__name__} holds no Linear, no Embedding and no other weight that could "
+            "be split; pass a model that does, or call context_parallel"
         )
     roles = plans.roles(model, splits, mesh.size())
     grid.cuts_heads = grid.sequence is None and plans.cuts_heads(model, splits, mesh.size())
-    dims: weights.Dims = dict.fromkeys(model.parameters()) | plans.split_dims(splits, mesh.size())
-    plans.report_whole_weights(model, dims)
+    plans.report_whole_weights(model, split)
+    dims: weights.Dims = dict.fromkeys(model.parameters()) | split
+    del split  # so that each whole weight is freed once it is replaced
     _enable()
     agreement.at_split(model, mesh, shares_parameters=False)
     transformers.remove_split(model)
@@ -178,7 +192,7 @@ def _install(
     transformers.use_torchs_layers(model)
     transformers.keep_logits_split(model)
     transformers.gather_to_save(model)
-    kernels.give_plain_tensors(model)
+    scans.give_plain_tensors(model)
     modules.hide_from_dynamo()
     model_meshes.add(grid.mesh)
     turned = list(filter(transformers.is_transposed_linear, model.modules()))

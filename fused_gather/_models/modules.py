@@ -14,9 +14,9 @@ from torch.overrides import TorchFunctionMode
 
 from fused_gather import _patches, _switch
 from fused_gather._dtensor.scope import name_of_forward
-from fused_gather._models import logits, saving
+from fused_gather._models import logits, saving, tally
 from fused_gather._models.agreement import Agreement
-from fused_gather._models.engine import columns, inputs, masks, outputs, shards, sums
+from fused_gather._models.engine import choice, columns, inputs, masks, outputs, shards, sums
 from fused_gather._models.engine.grid import Grid, is_long, replaced
 from fused_gather._models.engine.split import Split
 from fused_gather._models.rules import layers
@@ -37,6 +37,8 @@ class Entry:
     agreement: Agreement
     # Whether the module is right without this entry, and so once it has been pickled.
     can_be_left_out: bool
+    # Whether an outermost call of it has counted the arithmetic that stays whole.
+    is_counted: bool = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle takes our `forward` for the class's own, so what it loads is an unsplit model."""
@@ -76,8 +78,12 @@ class Entry:
             result = self.scope.run(forward, *args, **kwargs)
         else:
             self.scope.of_this_call.clear()
+            scope = self.scope if self.is_counted else self.scope.with_a_tally()
             with saving.of_the_caller():
-                result = self.scope.run(forward, *args, **kwargs)
+                result = scope.run(forward, *args, **kwargs)
+            if not self.is_counted:
+                self.is_counted = True
+                scope.report(module)
         has_loss = module.training and kwargs.get("labels") is not None
         return outputs.made_whole(result, _logits_of(result) if has_loss else None, grid)
 
@@ -119,15 +125,24 @@ def _logits_of(result: Any) -> Any:
 
 
 def split_sequence(
-    keywords: tuple[str, ...], grid: Grid, block: Any, forward: Any, /, *args: Any, **kwargs: Any
+    keywords: tuple[str, ...],
+    takes_rows: bool,
+    grid: Grid,
+    block: Any,
+    forward: Any,
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
-    """A block under `context_parallel`."""
+    """A block under `context_parallel`. One of convolutions leaves the split to their rule."""
 
     def split(state: Tensor) -> Tensor:
         have = shards.dims_of(state, grid)
-        if state.dim() != 3 or state.size(1) == 1 or have[0] == 1:
+        if state.dim() != 3 or have[0] in (0, 1) or not takes_rows:
             return state
-        dims = replaced(have, 0, 1)
+        if (dim := choice.of_rows(state.shape, 2)) is None:
+            return state
+        dims = replaced(have, 0, dim)
         piece = shards.take(state, dims, grid)
         if not (piece.requires_grad or torch.compiler.is_compiling()):
             piece = piece.clone()  # so that the whole can be freed
@@ -168,27 +183,28 @@ def gather_for_columns(
     **kwargs: Any,
 ) -> Any:
     """A module with several column-split layers, which thus share one gather. The results of those
-    named in `whole` are needed whole, and share another. `odd` adds those whose heads are cut."""
+    named in `whole` are needed whole, and share another. `odd` adds those whose heads are cut,
+    and fused ones."""
     if odd:
-        state = args[0] if args else kwargs.get("hidden_states", kwargs.get("x"))
-        together = whole if _keeps_odd_heads_split(state, grid) else odd
-        found = [base_layer(getattr(module, name)) for name in together]
-        forward = functools.partial(_run_with_products, grid, found, forward)
+        forward = functools.partial(_run_with_products, grid, module, whole, odd, forward)
     return inputs.run_on_copies(lambda x: columns.gathered(x, grid), (), forward, args, kwargs)
 
 
-def _keeps_odd_heads_split(state: Any, grid: Grid) -> bool:
+def _keeps_odd_heads_split(state: Tensor, grid: Grid) -> bool:
     """That takes more collectives than a gather, and far fewer bytes. It also splits a cache."""
-    if not (grid.cuts_heads and isinstance(state, Tensor) and state.dim() >= 2):
+    if grid.sequence is not None or (grid.uses_dtensor() and not grid.cuts_heads):
         return False
     return is_long(state.size(-2)) if torch.is_grad_enabled() else bool(state.size(-2) != 1)
 
 
-def _run_with_products(grid: Grid, found: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _run_with_products(
+    grid: Grid, module: Any, whole: Any, odd: Any, forward: Any, /, *args: Any, **kwargs: Any
+) -> Any:
     state = args[0] if args else kwargs.get("hidden_states", kwargs.get("x"))
     if isinstance(state, Tensor) and state.dim() >= 2:
-        found = [each for each in found if _is_ready(each, state, grid)]
-        if found:
+        together = whole if _keeps_odd_heads_split(state, grid) else odd
+        found = [base_layer(getattr(module, name)) for name in together]
+        if found := [each for each in found if _is_ready(each, state, grid)]:
             results = inputs.unseen(layers.multiply_together, grid, state, found)
             with _Products(state, found, results):
                 return forward(*args, **kwargs)
@@ -253,8 +269,7 @@ def blocks_of(module: nn.Module) -> Iterator[nn.Module]:
     """The members of the outermost containers that are themselves made of layers."""
     is_container = isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential)
     for child in module.children():
-        has_layers = any("." in name for name, _ in child.named_parameters())
-        if is_container and has_layers and has_forward(child) and not _is_a_model(child):
+        if is_container and has_layers(child) and has_forward(child) and not _is_a_model(child):
             yield child
         else:
             yield from blocks_of(child)
@@ -264,6 +279,22 @@ def _is_a_model(module: nn.Module) -> bool:
     """As a wrapper holds one: it takes tokens, and has blocks of its own."""
     within = {each for block in blocks_of(module) for each in block.modules()}
     return bool(within) and any(isinstance(x, nn.Embedding) for x in {*module.modules()} - within)
+
+
+def has_layers(module: nn.Module) -> bool:
+    return any("." in name for name, _ in module.named_parameters())
+
+
+def convolutions_in(module: nn.Module) -> list[Any]:
+    return [x for x in module.modules() if hasattr(x, "kernel_size") and hasattr(x, "groups")]
+
+
+def is_convolutional(module: nn.Module) -> bool:
+    """Whether most of its weights are the kernels of convolutions."""
+    counts = [
+        sum(x.numel() for x in each.parameters()) for each in (module, *convolutions_in(module))
+    ]
+    return 2 * sum(counts[1:]) > counts[0]
 
 
 def has_forward(module: nn.Module) -> bool:
@@ -286,6 +317,7 @@ def hide_from_dynamo() -> None:
     compiler.never_compile(Split.__torch_function__, Agreement.before_call, outputs.made_whole)
     compiler.never_compile(_Products.__torch_function__, _Products.__init__, _is_ready)
     compiler.never_compile(_keeps_odd_heads_split, _own_rows)
+    compiler.never_compile(ModelScope.with_a_tally, tally.Tally.call, tally.Tally.report)
     compiler.never_compile(ModelScope.__torch_function__, ModelScope.is_entered)
     compiler.only_inline(Entry.forward, ModelScope.run, _run_with_products, _without_logits)
     compiler.only_inline(split_sequence, gather_for_columns, gather_for_router)

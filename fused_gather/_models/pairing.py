@@ -6,16 +6,28 @@ that width by rows. What lies between them then stays split.
 
 import re
 from collections.abc import Iterator
+from typing import Any
 
 from torch import nn
 
+from fused_gather._chunk import has_shard_under
 from fused_gather._models import modules
-from fused_gather._models.plans import COLUMNS, ROWS, Splits, is_linear, widths_of
+from fused_gather._models.plans import (
+    COLUMNS,
+    ROWS,
+    Splits,
+    count_elements,
+    is_linear,
+    whole_weights,
+    widths_of,
+)
 
 # These are often square, and may be the last layer of their module.
 _STARTS_ATTENTION = re.compile(r"(^|_)(w?[qkv]|q?kv|query|key|value)(_|$|proj|net)")
 # Outside the blocks, a layer with less of the model's weights is not worth a collective.
 _LEAST_SHARE = 0.02
+# Further weights are split until no more than this share is whole.
+_MOST_LEFT = 0.04
 Layers = list[tuple[nn.Module, str, nn.Module]]
 
 
@@ -33,6 +45,38 @@ def completed(model: nn.Module, known: Splits) -> Splits:
         if is_free and modules.base_layer(layer).weight.numel() >= least:
             splits[layer] = COLUMNS if is_linear(layer) else ROWS
     return splits
+
+
+def with_the_rest(model: nn.Module, dims: dict[nn.Parameter, int], num_ranks: int) -> Any:
+    """Adds the kernels of a network of convolutions, and then the largest kinds of weight that are
+    left. Each rule computes on such a weight's shard, or else gathers it."""
+    kernels = [
+        x for x in modules.convolutions_in(model) if x.groups != getattr(x, "in_channels", 0)
+    ]
+    wanted = [each for layer in kernels for each in layer.parameters()] if len(kernels) > 2 else []
+    kinds = sorted(whole_weights(model, {*dims, *wanted}).values(), key=count_elements)
+    left, total = sum(map(count_elements, kinds)), count_elements(list(model.parameters()))
+    while kinds and left > _MOST_LEFT * total:
+        if (kind := kinds.pop())[0].dim() >= 2:
+            wanted, left = wanted + kind, left - count_elements(kind)
+    of_kernels = {each for layer in modules.convolutions_in(model) for each in layer.parameters()}
+    # A table of experts or of positions keeps its first dim, which the model indexes.
+    found = {
+        x: 0 if x.dim() == 2 or x in of_kernels else 1 + x.shape[1:].index(max(x.shape[1:]))
+        for x in wanted
+        if x.dim() >= 2
+    }
+    written = {
+        x.weight
+        for x in model.modules()
+        if isinstance(x, nn.Embedding) and (x.max_norm or x.sparse)
+    }
+    fit = [
+        x
+        for x in found
+        if x not in written and not has_shard_under(1, x.size(found[x]), [num_ranks])
+    ]
+    return {each: found[each] for each in fit} | dims
 
 
 def _blocks_of(module: nn.Module) -> Iterator[nn.Module]:

@@ -3,20 +3,18 @@
 import collections
 import fnmatch
 import functools
-import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 from torch import nn
 from torch.distributed.tensor import parallel
 
 from fused_gather._chunk import has_shard_under
-from fused_gather._models import experts, modules
+from fused_gather._models import experts, modules, tally
 from fused_gather._models.adapters import transformers
 
 COLUMNS, WHOLE_COLUMNS, ROWS, EXPERTS = "columns", "columns, gathered", "rows", "experts"
-_MOST_WHOLE = 0.1
 Splits = dict[nn.Module, str]
 _SPLIT_NO_WEIGHT = (
     *(parallel.SequenceParallel, parallel.PrepareModuleInput, parallel.PrepareModuleOutput),
@@ -103,7 +101,7 @@ def split_dims(splits: Splits, num_ranks: int) -> dict[nn.Parameter, int]:
     for module, kind in splits.items():
         layer = modules.base_layer(module)
         if kind == EXPERTS:
-            of_experts |= dict.fromkeys(module.parameters(), 0)
+            of_experts |= experts.split_dims(module, num_ranks)
         elif isinstance(layer, nn.Embedding):
             if layer.max_norm is None and not (layer.sparse or layer.scale_grad_by_freq):
                 dims.setdefault(layer.weight, 0 if kind == ROWS else 1)
@@ -133,7 +131,7 @@ def roles(model: nn.Module, splits: Splits, num_ranks: int) -> dict[nn.Module, m
         elif len(columns) > 1 or (children[WHOLE_COLUMNS] and children[ROWS]):
             heads = {x: _heads_of(parent, x) for x in children[COLUMNS]}
             odd = [x for x, count in heads.items() if count % num_ranks != 0]
-            always = children[WHOLE_COLUMNS] + [x for x in odd if heads[x] == 1]
+            always = [x for x in odd if heads[x] == 1]
             ahead = tuple(always), tuple(children[WHOLE_COLUMNS] + odd)
             found[parent] = functools.partial(modules.gather_for_columns, *ahead)
     return found
@@ -155,15 +153,19 @@ def _heads_of(parent: nn.Module, name: str) -> int:
     return rows // width if isinstance(width, int) and rows % width == 0 else 0
 
 
-def report_whole_weights(model: nn.Module, dims: dict[nn.Parameter, int | None]) -> None:
-    whole: collections.Counter[str] = collections.Counter()
+def count_elements(weights: list[nn.Parameter]) -> int:
+    return sum(each.numel() for each in weights)
+
+
+def whole_weights(model: nn.Module, split: Container[Any]) -> dict[str, list[nn.Parameter]]:
+    """By their names, with * for each number."""
+    found = collections.defaultdict(list)
     for name, each in model.named_parameters():
-        if dims[each] is None:
-            whole[re.sub(r"\b\d+\b", "*", name)] += each.numel()
-    if (share := whole.total() / max(sum(each.numel() for each in dims), 1)) > _MOST_WHOLE:
-        logging.getLogger("fused_gather").warning(
-            "tensor_parallel keeps %.0f%% of the weights of %s whole on each rank, mostly %s",
-            100 * share,
-            type(model).__name__,
-            ", ".join(name for name, _ in whole.most_common(3)),
-        )
+        if each not in split:
+            found[re.sub(r"\b\d+\b", "*", name)].append(each)
+    return found
+
+
+def report_whole_weights(model: nn.Module, split: Container[Any]) -> None:
+    whole = {name: count_elements(each) for name, each in whole_weights(model, split).items()}
+    tally.report("weights", model, whole, count_elements(list(model.parameters())))

@@ -1,5 +1,7 @@
 """The scope of a split model: it hands each call that meets a split tensor to its rule."""
 
+import copy
+import functools
 from typing import Any
 
 import torch
@@ -11,20 +13,30 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from fused_gather._dtensor import functions as own_functions
 from fused_gather._dtensor import second_derivatives, specs
 from fused_gather._dtensor.scope import Scope, map_tensors
-from fused_gather._models import rules
-from fused_gather._models.engine import functions, gradients, layouts, masks, shards, split, sums
+from fused_gather._models import rules, tally
+from fused_gather._models.engine import (
+    choice,
+    functions,
+    gradients,
+    layouts,
+    masks,
+    shards,
+    split,
+    sums,
+)
 from fused_gather._models.engine.grid import Grid
 from fused_gather._models.engine.split import Split
-from fused_gather._models.rules import autograd, layers, pointwise, shortcuts, wholes
+from fused_gather._models.rules import attention, autograd, layers, pointwise, shortcuts, wholes
 from fused_gather._native import native
 from fused_gather._torch import names
 
-_ATTENTION = F.scaled_dot_product_attention
 _MISSING = object()
 _is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 
 
 class ModelScope(Scope):
+    report: Any
+
     def __init__(self, grid: Grid) -> None:
         super().__init__(grid.mesh)
         self.grid, grid.scope = grid, self
@@ -63,6 +75,13 @@ class ModelScope(Scope):
             return wholes.run(grid, function, args, kwargs) if result is NotImplemented else result
         return self._dispatch(row, function, args, kwargs)
 
+    def with_a_tally(self) -> "ModelScope":
+        """A copy that counts its calls' arithmetic. So no other call pays for that."""
+        scope, counted = copy.copy(self), tally.Tally(self.grid)
+        scope._by_shortcut = functools.partial(counted.call, self._by_shortcut)
+        scope.report = counted.report
+        return scope
+
     def _trace(self, function: Any, args: Any, kwargs: Any) -> Any:
         if getattr(function, "__name__", "") == "unflatten":
             function = torch.unflatten  # Dynamo 2.11 cannot trace the method's call of super()
@@ -76,7 +95,11 @@ class ModelScope(Scope):
     def call_from_outside(self, function: Any, args: Any, kwargs: Any) -> Any:
         """As with any DTensor, what the user computes from a `Split` has `full_tensor()`."""
         row = rules.row_of(function)
-        result = self._dispatch(row, function, args, kwargs)
+        token = choice.is_outside.set(True)
+        try:
+            result = self._dispatch(row, function, args, kwargs)
+        finally:
+            choice.is_outside.reset(token)
         if row.is_of_the_object or row.is_write or names.current_autograd_node() is not None:
             return result
 
@@ -116,7 +139,7 @@ class ModelScope(Scope):
             if result is not tensors[0]:
                 gradients.mark(result)
             return result
-        if is_plain and not _splits_wholes(grid, function, tensors):
+        if is_plain and not (row.divides and _splits_wholes(grid, function, tensors)):
             if row.is_of_the_object or not is_recorded:
                 return function(*args, **kwargs)
             return self._call_on_wholes(function, tensors, row.is_write, args, kwargs)
@@ -193,9 +216,16 @@ class ModelScope(Scope):
 
 def _splits_wholes(grid: Grid, function: Any, tensors: list[Tensor]) -> bool:
     """Whether its rule divides the work even if no operand is split."""
-    if function is _ATTENTION:
-        return grid.weights is not None or masks.is_described(tensors[-1])
-    return function is F.embedding and layers.is_long_sequence(grid, tensors[0])
+    if function is F.embedding:
+        return layers.is_long_sequence(grid, tensors[0])
+    is_attention = function is F.scaled_dot_product_attention
+    if is_attention and (grid.weights is not None or masks.is_described(tensors[-1])):
+        return True
+    if grid.sequence is None or not choice.may_divide():
+        return False
+    if function is F.linear:
+        return choice.of_rows(tensors[0].shape) is not None
+    return attention.is_long(tensors[0]) if is_attention else True
 
 
 def _is_about_a_weight(rule: Any, tensors: list[Tensor]) -> bool:

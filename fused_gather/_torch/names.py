@@ -139,6 +139,7 @@ resolve_process_group = find("torch.distributed.distributed_c10d:_resolve_proces
 registered_group_name = find("torch.distributed.distributed_c10d:_get_process_group_name")
 detect_dma_connectivity = find("torch._C._distributed_c10d:_detect_dma_connectivity")
 DeviceType = find("torch._C._autograd:DeviceType")
+grouped_mm = find("torch:_grouped_mm")
 scaled_mm = find("torch:_scaled_mm")
 is_zero_tensor = find("torch:Tensor._is_zerotensor")
 is_func_wrapper = find("torch._C._functorch:is_functorch_wrapped_tensor")

@@ -70,10 +70,7 @@ def names_with_a_plan():
     return [x for x in NAMES if x in CONFIG_MAPPING and CONFIG_MAPPING[x].base_model_tp_plan]
 
 
-def tiny_config(family, heads=(4, 2), **options):
-    import transformers
-
-    defaults = transformers.AutoConfig.for_model(family).to_dict()
+def small_settings(defaults, heads, depth=2):
     sizes = SMALL | dict.fromkeys(("num_attention_heads", "n_head"), heads[0])
     sizes |= dict.fromkeys(("encoder_attention_heads", "decoder_attention_heads"), heads[0])
     sizes |= dict.fromkeys(("num_heads", "n_heads", "attention_heads"), heads[0])
@@ -82,13 +79,20 @@ def tiny_config(family, heads=(4, 2), **options):
     sizes |= {key: 0.0 for key, value in defaults.items() if "drop" in key and type(value) is float}
     settings = {key: value for key, value in sizes.items() if key in defaults}
     settings |= {"decoder_start_token_id": 0} if defaults.get("is_encoder_decoder") else {}
-    depth = options.get("num_hidden_layers", 2)
     for key, value in defaults.items():  # one entry for each layer, and of different kinds
         if isinstance(value, list) and len(value) == defaults.get("num_hidden_layers"):
             other = next((each for each in value if each != value[0]), value[0])
             settings[key] = (
                 [settings[key]] * depth if key in settings else [value[0], other][:depth]
             )
+    return settings
+
+
+def tiny_config(family, heads=(4, 2), **options):
+    import transformers
+
+    defaults = transformers.AutoConfig.for_model(family).to_dict()
+    settings = small_settings(defaults, heads, options.get("num_hidden_layers", 2))
     return transformers.AutoConfig.for_model(family, **settings | options)
 
 
@@ -109,11 +113,11 @@ def text(batch, length, device="cpu"):
     return {"input_ids": tokens, "labels": tokens}
 
 
-def assert_near(actual, expected, name="the result", tolerance=1e-3):
+def assert_near(actual, expected, name="the result", tolerance=1e-3, least_scale=1e-3):
     """Relative to the largest element, so that a small gradient is checked as well as a large."""
     assert (actual is None) == (expected is None), f"{name} is None in only one model"
     if expected is not None:
-        scale = max(expected.abs().max().item(), 1e-3)
+        scale = max(expected.abs().max().item() if expected.numel() else 0, least_scale)
         assert_close(
             whole(actual), expected, atol=tolerance * scale, rtol=0, msg=lambda m: f"{name}: {m}"
         )

@@ -4,8 +4,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import fused_gather
 from bench.measure import join_fake_group
@@ -13,6 +11,7 @@ from fused_gather import tensor_parallel
 from tests.models.families import assert_near, both, check_step, logged_gathers, text, tiny
 from tests.models.test_masks import at_any_length
 from tests.support.compiling import one_graph_after
+from tests.support.counting import Sent, kept_by
 from tests.support.world import on_ranks
 
 PATHS = "staged", "cuda"
@@ -59,28 +58,6 @@ def test_the_cache_stays_split(world, heads):
             assert each.to_local().size(1) <= -(-heads[1] // world.size) and not log, log
 
 
-class Sent(TorchDispatchMode):
-    """The elements that this rank sends to others, if collectives go round a ring."""
-
-    def __init__(self, rank, count):
-        super().__init__()
-        self.rank, self.count, self.total = rank, count, 0
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if any(issubclass(each, DTensor) for each in types):
-            return NotImplemented
-        result = op(*args, **kwargs or {})
-        name, others = op.__name__.strip("_"), (self.count - 1) / self.count
-        if op.namespace != "aten" and name.startswith("all_to_all"):
-            sizes = args[5]
-            self.total += args[0].numel() * (1 - sizes[self.rank] / max(sum(sizes), 1))
-        elif op.namespace != "aten" and name.startswith(("gather", "all_gather", "reduce_scatter")):
-            self.total += max(result.numel(), args[0].numel()) * others
-        elif op.namespace != "aten" and name.startswith("all_reduce"):
-            self.total += 2 * args[0].numel() * others
-        return result
-
-
 def sent_by_a_block(heads, rank):
     """In a step, as that rank of 8."""
     totals = []
@@ -102,22 +79,6 @@ def sent_by_a_block(heads, rank):
 def test_it_sends_little_more_than_padded_heads():
     ours, padded = [sent_by_a_block((28, 4), x) for x in range(8)], sent_by_a_block((32, 8), 0)
     assert padded > 8 * 64 * 224 * 7 / 8 and sum(ours) / 8 <= 1.15 * padded
-
-
-def kept_by(model, inputs):
-    """For the backward pass, beside the weights."""
-    storages = {}
-
-    def pack(tensor):
-        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-        model(**inputs)
-    for each in model.parameters():
-        own = each.to_local() if isinstance(each, DTensor) else each
-        storages.pop(own.untyped_storage().data_ptr(), None)
-    return sum(each.nbytes() for each in storages.values())
 
 
 @pytest.mark.parametrize("heads", [(5, 5), (5, 1)])

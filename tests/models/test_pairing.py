@@ -11,8 +11,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 from fused_gather import context_parallel, tensor_parallel
 from tests.models import census
 from tests.models.families import both, check_step, text, tiny
-from tests.models.test_odd_heads import Sent
-from tests.models.test_two_dims import Arithmetic
+from tests.support.counting import Arithmetic, Sent
 from tests.support.world import on_ranks
 
 # The head, the layers that are split by columns, and those that are split by rows.

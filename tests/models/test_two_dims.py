@@ -7,8 +7,6 @@ import pytest
 import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.flop_counter import flop_registry, sdpa_backward_flop_count, sdpa_flop_count
 
 from fused_gather import context_parallel, tensor_parallel
 from tests.models.families import (
@@ -22,6 +20,7 @@ from tests.models.families import (
 from tests.models.test_both_calls import check_generation
 from tests.models.test_gradients import WithWholeLayers, plan_for
 from tests.support.compiling import one_graph_after
+from tests.support.counting import Arithmetic
 from tests.support.errors import assert_says, common_error, error_of
 from tests.support.world import on_ranks
 
@@ -58,23 +57,6 @@ def test_any_length_and_head_count(world, is_reversed):
             assert length < 4 or not log, log
             assert_near(ours.logits, theirs.logits)
         check_generation(world, *[each.eval() for each in models], 2, 7)
-
-
-class Arithmetic(TorchDispatchMode):
-    total = 0
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if any(each is not torch.Tensor for each in types):
-            return NotImplemented
-        result = op(*args, **(kwargs or {}))
-        if "flash_attention_for_cpu" in op.name():
-            is_backward = "backward" in op.name()
-            shapes = [list(each.shape) for each in args[: 3 + is_backward]]
-            shapes[-2][1] = shapes[-1][1] = shapes[0][1]
-            self.total += (sdpa_backward_flop_count if is_backward else sdpa_flop_count)(*shapes)
-        elif op.overloadpacket in flop_registry:
-            self.total += flop_registry[op.overloadpacket](*args, **(kwargs or {}), out_val=result)
-        return result
 
 
 @on_ranks(4, paths=("staged",))

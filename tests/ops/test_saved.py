@@ -50,6 +50,8 @@ PINNED_SCHEMAS = [
     "-> (Tensor, Tensor)",
     "_flash_spans(Tensor? padding, Tensor? query_ends, Tensor? key_ends, Tensor? positions, "
     "SymInt[] shape, SymInt[] reach, bool is_causal) -> (Tensor, Tensor)",
+    "_fetch_rows(Tensor tensor, SymInt dim, SymInt size, SymInt[] bounds, SymInt rows, str mode, "
+    "float value, bool is_adjoint, str group_name) -> Tensor",
     "_documents_on_host(Tensor documents) -> Tensor",
     # Only a joint graph holds these, which export does not save.
     "_attention_spans_backward(Tensor grad, Tensor seed, Tensor?[] tensors, Tensor? bounds, "

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 
-from tests.models.test_two_dims import Arithmetic
+from tests.support.counting import Arithmetic
 from tests.support.world import on_ranks
 from tests.trainers.runs import (
     PATHS,

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fused_gather._chunk import shard_extent
+from fused_gather._chunk import overlap, shard_extent
 from fused_gather._collectives.all_to_all import all_to_all_ragged
 from fused_gather._collectives.attention.work import Work
 
@@ -25,7 +25,7 @@ def _part_of(tensor: Tensor, own: range, other: range) -> Tensor:
 
 
 def _common(one: range, other: range) -> int:
-    return max(min(one.stop, other.stop) - max(one.start, other.start), 0)
+    return overlap(one.start, one.stop, other.start, other.stop)
 
 
 def _flat(tensor: Tensor) -> Tensor:

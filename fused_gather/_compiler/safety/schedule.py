@@ -52,9 +52,10 @@ def _fuse_without_guards(graph: Any, nodes: list[Any]) -> None:
 
 
 def _sends_within(node: Any) -> bool:
-    """A pipeline, or the comparison of a split model's inputs."""
+    """A pipeline, an exchange of halos, or the comparison of a split model's inputs."""
     op = str(getattr(node.node, "op_overload", None))
-    return op.startswith(("symm_mem.fused_", "fused_gather._pipelined_", "fused_gather._compare_"))
+    ours = (f"fused_gather._{each}_" for each in ("pipelined", "fetch", "compare"))
+    return op.startswith(("symm_mem.fused_", *ours))
 
 
 def _may_differ_by_rank(graph: Any) -> bool:

@@ -30,12 +30,13 @@ class Grid:
         self._places = tuple(map(_groups.place_in, self.groups))
         self.mesh = self.meshes[0] if len(self.meshes) == 1 else _joined(*self.meshes)
         self.unsplit: Dims = (None,) * len(self.meshes)
-        # The model joins several sequences, or flattens one for its experts: see rules/rows.py.
-        self.joins_rows = self.flattens_rows = False
-        # Its only axis splits weights, and cuts some layer's heads: see rules/rows.py.
-        self.cuts_heads = False
+        # What a trace should expect of the model: see rules/rows.py. It joins, cuts and reshapes
+        # sequences or images; it flattens one for its experts; its only axis cuts a layer's heads.
+        self.joins_rows = self.flattens_rows = self.cuts_heads = False
         # Compiled code has taken one of its tensors, and can take only an ordinary DTensor.
         self.meets_compiled_code = False
+        # The user has been told that much of its arithmetic stays whole.
+        self.is_reported = False
         self.scope: Any = None
 
     @property

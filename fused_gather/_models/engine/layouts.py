@@ -73,8 +73,8 @@ def dense(layout: Layout) -> Layout:
 
 @remembered
 def broadcast(*operands: Layout) -> Layout | None:
-    """Each axis keeps the first split that is not broadcast, and the result follows the first
-    operand of its shape in memory. None if the shapes clash."""
+    """Each axis keeps the largest operand's split that is not broadcast, and the result follows
+    the first operand of its shape in memory. None if the shapes clash."""
     ndim = max(len(each.shape) for each in operands)
     shape, dims = [1] * ndim, [None] * len(operands[0].dims)
     for each in operands:
@@ -83,7 +83,7 @@ def broadcast(*operands: Layout) -> Layout | None:
                 if shape[dim] not in (1, length):
                     return None
                 shape[dim] = length
-    for splits, own, _ in operands:
+    for splits, own, _ in sorted(operands, key=lambda each: -math.prod(each.shape)):
         for axis, dim in enumerate(splits):
             if dim is not None and dims[axis] is None and own[dim] == shape[dim - len(own)]:
                 dims[axis] = dim - len(own) + ndim

@@ -4,6 +4,7 @@ A plain tensor in the model's code is whole, and it and its gradient are the sam
 split one is a `Split` in eager mode and an ordinary DTensor in a trace. So is a split weight.
 """
 
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from fused_gather._chunk import has_shard_under
 from fused_gather._collectives.all_reduce import broadcast_gradients, sum_gradients, whole_of_terms
 from fused_gather._collectives.all_to_all import all_to_all_unpad
 from fused_gather._collectives.gather import gather_unpad, take_shard
@@ -25,6 +27,8 @@ from fused_gather._torch import names
 # In place of a dim: each rank takes all of the tensor for its own part of a computation, so the
 # ranks' gradients add up. None is for a computation that they all do alike.
 SHARED = "shared"
+# How often a rule had to gather.
+gathers = types.SimpleNamespace(count=0)
 
 
 def dims_of(tensor: Tensor, grid: Grid) -> Dims:
@@ -196,6 +200,16 @@ def move(piece: Tensor, have: Dims, wanted: Dims, shape: Sequence[int], grid: Gr
     return piece
 
 
+def shared(dims: Dims) -> Dims:
+    """For an operand that each shard meets whole."""
+    return tuple([None if dim is None else SHARED for dim in dims])
+
+
+def may_be_empty(tensor: Tensor, dims: Dims, dim: int, grid: Grid) -> bool:
+    """Whether some rank would hold none of that dim, which many kernels refuse."""
+    return has_shard_under(1, tensor.size(dim), [grid.size(x) for x in grid.axes if dims[x] == dim])
+
+
 def lengths_of(tensor: Tensor, dims: Dims) -> list[Any]:
     return [None if dim is None else tensor.size(dim) for dim in dims]
 
@@ -237,7 +251,7 @@ def laid_out(piece: Tensor, strides: Sequence[int] | None) -> Tensor:
 
 
 def copy_of(tensor: Split, dims: Dims, grid: Grid, piece: Tensor | None = None) -> Split:
-    """The tensor with fewer axes split, as a view of it. Its piece may be at hand already."""
+    """The tensor split in another way, as a view of it. Its piece may be at hand already."""
     have, shape, strides = layouts.dense(tensor.form)
 
     def pull(shard: Tensor) -> Tensor:
@@ -310,5 +324,6 @@ def _on_one_mesh(tensors: list[Tensor], grid: Grid, args: Any, kwargs: Any) -> t
 
 @torch.compiler.assume_constant_result
 def log_gather(function: Any) -> None:
+    gathers.count += 1
     name = function if isinstance(function, str) else getattr(function, "__name__", function)
     fallback.log_once(name, "a split tensor")

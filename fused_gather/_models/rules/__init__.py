@@ -15,7 +15,20 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fused_gather._models.engine import gradients
-from fused_gather._models.rules import along, attention, autograd, layers, losses, pointwise, views
+from fused_gather._models.rules import (
+    along,
+    attention,
+    autograd,
+    convolutions,
+    layers,
+    losses,
+    norms,
+    pointwise,
+    products,
+    resizing,
+    views,
+    windows,
+)
 
 Rule = Callable[..., Any]
 _OWNERS = torch, Tensor, F, torch.special, operator
@@ -66,6 +79,7 @@ _REARRANGE = """
 """
 _REDUCE = "sum mean amax amin argmax argmin var std var_mean std_mean logsumexp prod any all"
 _RESHAPE = "view reshape flatten unflatten squeeze ravel"
+_CONVOLUTIONS = [getattr(F, f"conv{kind}{x}d") for kind in ("", "_transpose") for x in (1, 2, 3)]
 
 # fmt: off
 _RULES: list[tuple[list[Any], Rule]] = [
@@ -81,6 +95,7 @@ _RULES: list[tuple[list[Any], Rule]] = [
     (_functions("rand_like randn_like"), pointwise.draw_like),
     (_functions("uniform_ normal_ exponential_ bernoulli_", [Tensor]), pointwise.draw_into),
     ([F.dropout], pointwise.dropout),
+    ([F.dropout1d, F.dropout2d, F.dropout3d], pointwise.drop_channels),
 
     (_functions(_REARRANGE), views.rearrange),
     (_functions("split split_with_sizes"), views.split_up),
@@ -109,7 +124,8 @@ _RULES: list[tuple[list[Any], Rule]] = [
     ([F.normalize], partial(along.along, 1, 1)),
     (_functions("max min"), along.extreme),
     (_functions("layer_norm rms_norm"), along.normalize),
-    ([F.pad], along.pad),
+    (_functions("tril triu", (torch, Tensor)), partial(along.on_last_dims, 2)),
+    (_functions("flip", (torch, Tensor)), along.flip),
     ([Tensor.repeat], along.repeat),
     (_functions("index_select"), along.index_select),
     (_functions("gather scatter scatter_ scatter_add scatter_add_"), along.by_index),
@@ -118,9 +134,29 @@ _RULES: list[tuple[list[Any], Rule]] = [
 
     ([F.linear], layers.linear),
     ([F.embedding], layers.embedding),
-    (_functions("matmul __matmul__", (torch, Tensor, operator)), layers.matmul),
+    (_functions("matmul __matmul__", (torch, Tensor, operator)), products.matmul),
+    *((_functions(name, (torch, Tensor)), partial(rule, ndim))
+      for name, rule, ndim in [("mm", products.of_matrices, 2), ("addmm", products.add_product, 2),
+                               ("bmm", products.of_matrices, 3),
+                               ("baddbmm", products.add_product, 3)]),
+    ([torch.einsum], products.einsum),
+    ([F.multi_head_attention_forward], attention.with_projections),
     ([F.scaled_dot_product_attention], attention.attend),
     ([F.cross_entropy], losses.cross_entropy),
+
+    (_CONVOLUTIONS[:3], convolutions.convolve),
+    (_CONVOLUTIONS[3:], convolutions.convolve_transposed),
+    ([F.pad], windows.pad),
+    (_functions("roll", (torch, Tensor)), windows.roll),
+    ([F.pixel_shuffle, F.pixel_unshuffle], windows.shuffle),
+    *((_functions(f"{kind}_pool{count}d", [F]), partial(windows.pool, count, kind == "max"))
+      for kind in ("max", "avg") for count in (1, 2, 3)),
+    *((_functions(f"adaptive_avg_pool{count}d", [F]), partial(windows.adaptive_mean, count))
+      for count in (1, 2, 3)),
+    ([F.interpolate], resizing.interpolate),
+    ([F.group_norm], norms.group_norm),
+    ([F.batch_norm], partial(norms.batch_norm, False)),
+    ([F.instance_norm], partial(norms.batch_norm, True)),
 
     (_functions(_DESCRIBE, (torch, Tensor)), autograd.as_it_is),
     ([Tensor.register_hook], autograd.register_hook),
@@ -134,6 +170,16 @@ _RULES: list[tuple[list[Any], Rule]] = [
 ]
 # fmt: on
 
+DIVIDE_WHOLES = frozenset(
+    [
+        F.linear,
+        F.embedding,
+        F.scaled_dot_product_attention,
+        F.multi_head_attention_forward,
+        *_CONVOLUTIONS,
+    ]
+)
+
 
 class Row(NamedTuple):
     rule: Rule | None
@@ -145,6 +191,8 @@ class Row(NamedTuple):
     is_write: bool
     # Its rule also takes the first argument by its name.
     takes_keywords: bool
+    # Its rule may divide the work even if no operand is split.
+    divides: bool
 
 
 def _table() -> dict[Any, Row]:
@@ -157,21 +205,24 @@ def _table() -> dict[Any, Row]:
             )
         ),
     )
-    by_name = layers.linear, layers.matmul, along.cat, along.stack, attention.attend
+    by_name = layers.linear, products.matmul, along.cat, along.stack, attention.attend
     table = {}
     for function, rule in rules.items():
         is_of_autograd = getattr(rule, "__module__", "") == autograd.__name__
         is_of_the_object = is_of_autograd or rule in (views.detach, pointwise.make_new)
         table[function] = Row(
-            rule, function in exact, is_of_the_object, function in writes, rule in by_name
+            rule,
+            function in exact,
+            is_of_the_object,
+            function in writes,
+            rule in by_name,
+            function in DIVIDE_WHOLES,
         )
     return table
 
 
 TABLE = _table()
-# Their rules may divide the work even if no operand is split.
-DIVIDE_WHOLES = frozenset([F.scaled_dot_product_attention, F.embedding])
-NO_RULE, DESCRIBES = Row(None, False, False, False, False), TABLE[Tensor.size]
+NO_RULE, DESCRIBES = Row(None, False, False, False, False, False), TABLE[Tensor.size]
 ROWS = tuple(dict.fromkeys([NO_RULE, *TABLE.values()]))
 
 

@@ -9,9 +9,8 @@ from torch import Tensor
 
 from fused_gather._collectives.all_reduce import all_reduce
 from fused_gather._dtensor import specs
-from fused_gather._models.engine import aliases, shards
+from fused_gather._models.engine import aliases, choice, shards
 from fused_gather._models.engine.grid import Dims, Grid
-from fused_gather._models.engine.shards import SHARED
 from fused_gather._models.engine.split import Split
 from fused_gather._models.rules import pointwise, rows
 from fused_gather._torch import names
@@ -24,14 +23,9 @@ def _without(dims: Dims, worked: Sequence[int]) -> Dims:
     return tuple([None if dim in worked else dim for dim in dims])
 
 
-def _shared(dims: Dims) -> Dims:
-    """For an operand that each shard meets whole."""
-    return tuple([None if dim is None else SHARED for dim in dims])
-
-
 def _keeps(function: Any, tensor: Tensor, dims: Dims, grid: Grid) -> bool:
     """Whether any split is left. If only some are, the log hears of it here."""
-    if dims != grid.unsplit and dims != shards.dims_of(tensor, grid):
+    if dims != grid.unsplit and dims.count(None) > shards.dims_of(tensor, grid).count(None):
         shards.log_gather(function)
     return dims != grid.unsplit
 
@@ -74,6 +68,7 @@ def along(
     is_of_floats = tensor.dtype.is_floating_point and kwargs.get("dtype") is None
     if dims != have and function in _SUMS and is_of_floats:
         return _add_up(grid, function, tensor, worked, args, kwargs)
+    dims = choice.elsewhere(tensor, have, worked, grid)
     if not _keeps(function, tensor, dims, grid):
         return NotImplemented
     if _is_for_dtensor(tensor, dims, grid):
@@ -109,13 +104,13 @@ def normalize(
 ) -> Any:
     count = 1 if isinstance(normalized_shape, int) else len(normalized_shape)
     worked = range(tensor.dim() - count, tensor.dim())
-    dims = _without(shards.dims_of(tensor, grid), list(worked))
+    dims = choice.elsewhere(tensor, shards.dims_of(tensor, grid), list(worked), grid)
     if not _keeps(function, tensor, dims, grid):
         return NotImplemented
     if _is_for_dtensor(tensor, dims, grid):
         return shards.by_dtensor(grid, function, (tensor, normalized_shape, *args), kwargs)
     weights = specs.tensors_in([args, kwargs])
-    pieces = shards.take_all(weights, [_shared(dims)] * len(weights), grid)
+    pieces = shards.take_all(weights, [shards.shared(dims)] * len(weights), grid)
     args = tuple([pieces.pop(0) if isinstance(x, Tensor) else x for x in args])
     kwargs = {key: pieces.pop(0) if isinstance(x, Tensor) else x for key, x in kwargs.items()}
     result = function(shards.take(tensor, dims, grid), normalized_shape, *args, **kwargs)
@@ -135,19 +130,30 @@ def repeat(grid: Grid, function: Any, tensor: Tensor, /, *counts: Any, **kwargs:
     return shards.join(result, after, shards.lengths_of(tensor, dims), grid)
 
 
-def pad(
-    grid: Grid, function: Any, input: Tensor, pad: Any, mode: str = "constant", value: Any = None
+def on_last_dims(
+    count: int, grid: Grid, function: Any, tensor: Tensor, /, *args: Any, **kwargs: Any
 ) -> Any:
-    widths = [pad[at : at + 2] for at in range(0, len(pad), 2)]
-    worked = [input.dim() - 1 - at for at, x in enumerate(widths) if any([y != 0 for y in x])]
-    dims = _without(shards.dims_of(input, grid), worked)
-    if mode != "constant" or not _keeps(function, input, dims, grid):
+    """For a function of each matrix or each image alone, such as `tril`."""
+    worked = list(range(tensor.dim() - count, tensor.dim()))
+    dims = choice.elsewhere(tensor, shards.dims_of(tensor, grid), worked, grid)
+    dims = tuple(
+        [
+            None if dim is None or shards.may_be_empty(tensor, dims, dim, grid) else dim
+            for dim in dims
+        ]
+    )
+    if specs.tensors_in([args, kwargs]) or not _keeps(function, tensor, dims, grid):
         return NotImplemented
-    return _join(function(shards.take(input, dims, grid), pad, mode, value), input, dims, (), grid)
+    return _join(function(shards.take(tensor, dims, grid), *args, **kwargs), tensor, dims, (), grid)
+
+
+def flip(grid: Grid, function: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    dims = kwargs["dims"] if kwargs else args if isinstance(args[0], int) else args[0]
+    return along(0, None, grid, torch.flip, tensor, list(dims)) if dims else NotImplemented
 
 
 def index_select(grid: Grid, function: Any, input: Tensor, dim: int, index: Tensor) -> Any:
-    dims = _without(shards.dims_of(input, grid), [dim % max(input.dim(), 1)])
+    dims = choice.elsewhere(input, shards.dims_of(input, grid), [dim % max(input.dim(), 1)], grid)
     if not _keeps(function, input, dims, grid):
         return NotImplemented
     result = function(shards.take(input, dims, grid), dim, shards.whole(index, grid))
@@ -206,7 +212,7 @@ def cat(
     if not kept or any([each.dim() != kept[0].dim() for each in kept]) or kept[0].dim() == 0:
         return NotImplemented
     worked = dim % kept[0].dim()
-    if grid.joins_rows and len(kept) == len(tensors):
+    if len(kept) == len(tensors) > 1:
         result = rows.cat(grid, kept, worked)
         if result is not NotImplemented:
             return result

@@ -1,5 +1,7 @@
 """`scaled_dot_product_attention`."""
 
+import functools
+import types
 from typing import Any
 
 import torch
@@ -7,11 +9,11 @@ from torch import Tensor
 
 from fused_gather import _groups
 from fused_gather._collectives import attention
-from fused_gather._collectives.attention import by_heads, checks, exchange, masks
+from fused_gather._collectives.attention import by_heads, checks, exchange, kernels, masks
 from fused_gather._collectives.attention.tiles import Limits
 from fused_gather._collectives.attention.work import Work
 from fused_gather._collectives.gather import gather_ragged
-from fused_gather._models.engine import shards, split
+from fused_gather._models.engine import choice, shards, split
 from fused_gather._models.engine.grid import Dims, Grid, replaced
 from fused_gather._models.engine.layouts import Layout
 from fused_gather._models.engine.masks import is_described
@@ -40,6 +42,11 @@ def attend(
     if not fit(query, key, value, enable_gqa):
         return NotImplemented
     have, options = shards.dims_of(query, grid), (dropout_p, is_causal, scale)
+    is_free = grid.sequence is not None and have[0] not in (0, HEADS, POSITIONS)
+    if is_free and is_long(query) and choice.may_divide():
+        have = replaced(have, 0, POSITIONS)
+    if 0 in have and is_torchs and dropout_p == 0 and not is_described(attn_mask):
+        return _by_batch(grid, have, [query, key, value], attn_mask, is_causal, scale)
     is_whole = HEADS not in (*have, *shards.dims_of(key, grid)) and POSITIONS not in have
     if is_torchs and is_whole and query.size(POSITIONS) == 1:
         return NotImplemented  # too little work to pay for a collective
@@ -67,6 +74,27 @@ def fit(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> bool:
     return key.shape[:3] == value.shape[:3] and (enable_gqa or query.size(1) == key.size(1))
 
 
+def is_long(query: Tensor) -> bool:
+    return query.dim() == 4 and bool(query.size(POSITIONS) >= choice.FEWEST_ROWS)
+
+
+def _by_batch(
+    grid: Grid, have: Dims, operands: list[Tensor], mask: Any, is_causal: bool, scale: float | None
+) -> Tensor:
+    """For windows or frames, which are many. Nothing is sent."""
+    checks.check_shapes(*operands)
+    dims = tuple([0 if dim == 0 else None for dim in have])
+    pieces = shards.take_all(operands, [dims] * 3, grid)
+    if mask is not None:
+        has_batch = mask.dim() == 4 and mask.size(0) == operands[0].size(0)
+        mask = shards.take(mask, dims if has_batch else shards.shared(dims), grid)
+        mask = mask.view([1] * (4 - mask.dim()) + list(mask.shape))
+    result = kernels.attend(
+        *checks.cast_operands(*pieces, mask), 0 if is_causal else None, 0.0, scale
+    )
+    return _join(result, dims, list(operands[0].shape), grid)
+
+
 def _by_positions(
     grid: Grid,
     axis: int,
@@ -84,7 +112,6 @@ def _by_positions(
         is_even = key_heads % grid.size(other) == 0
         wanted = replaced(wanted, other, HEADS if is_even else SHARED)
     query, key, value = shards.take_all(operands, [wanted] * 3, grid)
-    query, key, value = checks.cast_operands(query, key, value, None)[:3]
     sizes, is_square = grid.lengths(axis, size), bool(size == key_size)
     key_sizes = sizes if is_square else grid.lengths(axis, key_size)
     count, key_count = checks.fix_heads(query, key, value)
@@ -98,7 +125,8 @@ def _by_positions(
             dims = replaced(dims, other, tensor.dim() - 3 if has_heads else SHARED)
         return masks.own_heads(shards.take(tensor, dims, grid), query, work)
 
-    mask = checks.cast_operands(query, key, value, None if mask is None else own_heads(mask))[3]
+    mask = None if mask is None else own_heads(mask)
+    query, key, value, mask = checks.cast_operands(query, key, value, mask)
     work.limits = _with_own_sinks(limits, own_heads)
     query, key, value = exchange.collect(query, key, value, work, is_square)
     if SHARED in wanted:
@@ -202,7 +230,7 @@ def _join(result: Tensor, dims: Dims, shape: list[int], grid: Grid) -> Tensor:
     """In the memory order of torch's kernels, on which a model's next view may rely."""
     lengths = [None if dim is None else shape[dim] for dim in dims]
     if grid.uses_dtensor():
-        swapped = tuple([None if dim is None else HEADS + POSITIONS - dim for dim in dims])
+        swapped = tuple([HEADS + POSITIONS - dim if dim else dim for dim in dims])
         return shards.join(result.transpose(1, 2), swapped, lengths, grid).transpose(1, 2)
     layout = layout_of(dims, shards.whole_shape(result, dims, lengths))
     return split.wrap(by_position(result), layout, grid)
@@ -255,3 +283,16 @@ def _gather(result: Tensor, work: Work) -> Tensor:
         columns = by_rank[first : first + work.num_columns]
         rows.append(torch.cat([x[piece // work.num_parts].transpose(0, 1) for x in columns], 2))
     return torch.cat(rows, 1).transpose(1, 2)
+
+
+def with_projections(grid: Grid, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`nn.MultiheadAttention`'s function, whose body calls others that have rules."""
+    if torch.compiler.is_compiling() or not choice.may_divide():
+        return NotImplemented
+    return grid.scope.run(_without_dispatch(function), *args, **kwargs)
+
+
+@functools.cache
+def _without_dispatch(function: Any) -> Any:
+    scope = function.__globals__ | {"has_torch_function": lambda _: False}
+    return types.FunctionType(function.__code__, scope, argdefs=function.__defaults__)

@@ -11,9 +11,10 @@ from torch import Tensor
 from fused_gather._collectives.all_reduce import all_reduce
 from fused_gather._collectives.gather import gather_ragged, take_shard
 from fused_gather._collectives.reduce_scatter import reduce_scatter_unpad
-from fused_gather._models.engine import columns, shards
+from fused_gather._models.engine import choice, columns, shards
 from fused_gather._models.engine.grid import Dims, Grid, is_long, replaced
 from fused_gather._models.engine.shards import SHARED
+from fused_gather._torch import names
 
 
 def linear(grid: Grid, _: Any, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
@@ -42,8 +43,15 @@ def fit(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 
 
 def plan_of(grid: Grid, input: Tensor, weight: Tensor) -> tuple[Any, ...]:
-    plan = _plan if torch.compiler.is_compiling() else _known_plan
-    return plan(shards.dims_of(input, grid), shards.dims_of(weight, grid), input.dim() - 1)
+    have, last = shards.dims_of(input, grid), input.dim() - 1
+    held = shards.dims_of(weight, grid)
+    for axis in grid.axes:
+        # A whole input is split again, and one that is split along its width is moved.
+        is_free = have[axis] is None and axis == 0 and grid.sequence is not None
+        if (is_free or have[axis] == last) and held[axis] is None and choice.may_divide():
+            dim = choice.of_rows(input.shape)
+            have = have if dim is None else replaced(have, axis, dim)
+    return (_plan if torch.compiler.is_compiling() else _known_plan)(have, held, last)
 
 
 def _plan(of_input: Dims, of_weight: Dims, last: int) -> tuple[Any, ...]:
@@ -74,7 +82,8 @@ def multiply_together(grid: Grid, input: Tensor, layers: Sequence[Any]) -> list[
     for each in layers:
         weights = [each.weight] if each.bias is None else [each.weight, each.bias]
         weights = shards.take_all(weights, [wanted] * len(weights), grid, in_place=True)
-        products.append(F.linear(piece, *weights))
+        with names.DisableTorchFunction():  # in a trace the scope would split this piece again
+            products.append(F.linear(piece, *weights))
     widths = [grid.lengths(axis, each.weight.size(0)) for each in layers]
     by_rank = list(zip(*widths, strict=True))
     sizes, name = [sum(each) for each in by_rank], grid.groups[axis]
@@ -97,21 +106,21 @@ class _Joined(torch.autograd.Function):
         return take_shard(grad, -1, ctx.name), None, *[None] * ctx.count
 
 
-def scatters(shape: Sequence[int]) -> bool:
-    """Whether each rank keeps a piece of a sum's sequence."""
-    return len(shape) == 3 and bool(shape[1] != 1)
+def scattered_dim(shape: Sequence[int]) -> int | None:
+    """Of which each rank keeps a piece after a sum."""
+    return choice.of_rows(shape, 2 if len(shape) == 3 else choice.FEWEST_ROWS)
 
 
 def _sum_up(
     grid: Grid, axis: int, term: Tensor, dims: Dims, leading: Any, bias: Tensor | None = None
 ) -> Tensor:
-    if not scatters([*leading[: term.dim() - 1], term.size(-1)]):
+    dim = scattered_dim([*leading[: term.dim() - 1], term.size(-1)])
+    if dim is None or (term.dim() != 3 and not choice.may_divide()):
         total = all_reduce(term, grid.groups[axis], in_place=True)
     else:
-        total, dims = reduce_scatter_unpad(term, 1, grid.groups[axis]), replaced(dims, axis, 1)
+        total, dims = reduce_scatter_unpad(term, dim, grid.groups[axis]), replaced(dims, axis, dim)
     if bias is not None:
-        wanted = tuple([d if d is None else SHARED for d in dims])
-        total = total + shards.take(bias, wanted, grid).to(total.dtype)
+        total = total + shards.take(bias, shards.shared(dims), grid).to(total.dtype)
     return shards.join(total, dims, [d if d is None else leading[d] for d in dims], grid)
 
 
@@ -179,30 +188,3 @@ class _OwnRows(torch.autograd.Function):
         own = (ids - start) % rows
         total = torch.ops.aten.embedding_dense_backward(grad, own, rows, skipped, False)
         return None, total, None, None, None
-
-
-def matmul(grid: Grid, _: Any, input: Tensor, other: Tensor) -> Any:
-    """On split heads or rows, as in an attention that is written out."""
-    if other.dim() == 2 and input.dim() >= 2 and shards.is_split(other):
-        return linear(grid, None, input, grid.scope.dispatch(Tensor.t, (other,), {}))
-    if not 2 <= other.dim() <= input.dim():
-        return NotImplemented
-    plan: list[Any] = []
-    for dim in shards.dims_of(input, grid):
-        same = -1 if dim is None else dim - input.dim()  # counted from the end
-        if same < -2 and -same <= other.dim() and other.size(same) == input.size(dim):
-            plan.append((dim, same + other.dim()))
-        elif same == -2 or (same < -2 and (-same > other.dim() or other.size(same) == 1)):
-            plan.append((dim, SHARED))
-        else:
-            plan.append((None, None))
-    dims, of_other = zip(*plan, strict=True)
-    if dims == grid.unsplit:
-        return NotImplemented
-    pairs = zip(shards.dims_of(other, grid), of_other, strict=True)
-    if dims != shards.dims_of(input, grid) or any(
-        [x is not None and y == SHARED for x, y in pairs]
-    ):
-        shards.log_gather("matmul")
-    result = shards.take(input, dims, grid) @ shards.take(other, of_other, grid)
-    return shards.join(result, dims, shards.lengths_of(input, dims), grid)

@@ -225,6 +225,12 @@ def dropout(
     return input
 
 
+def drop_channels(
+    grid: Grid, _: Any, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Any:
+    return input if p == 0 or not training else NotImplemented
+
+
 def _has_own_mask(tensor: Split) -> bool:
     """The whole mask is what the unsplit model draws, but too large for a GPU."""
     return tensor.shard.is_cuda

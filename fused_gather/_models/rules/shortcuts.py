@@ -135,7 +135,7 @@ def _linear(grid: Grid, _: Any, /, *args: Any, **kwargs: Any) -> Plan | None:
     layout = _if_split(Layout(dims, torch.Size([*input.shape[:-1], len(weight)]), None), grid)
     if wanted[1][-1] != 1:
         return Plan(lambda *x: F.linear(*x).contiguous(), layout)
-    if layout is not None or layers.scatters(input.shape):
+    if layout is not None or layers.scattered_dim(input.shape) is not None:
         return None
     return Plan(functools.partial(_sum_of_terms, grid.groups[-1]))
 
@@ -160,7 +160,7 @@ def _attend(
     """For heads that the ranks divide, which is the usual case under `tensor_parallel`."""
     operands, dims = (query, key, value), replaced(grid.unsplit, grid.axes[-1], attention.HEADS)
     if not specs.dtensors_in(operands, attn_mask) and grid.weights is None:
-        return Plan(function)
+        return None if attention.is_long(query) else Plan(function)
     if not all(type(x) is Split and x.dims == dims and x.dim() == 4 for x in operands):
         return None
     if not attention.fit(*operands, enable_gqa) or key.size(1) % grid.sizes[-1] or dropout_p != 0:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from fused_gather._dtensor import specs
-from fused_gather._models.engine import aliases, copies, gradients, layouts, shards, split
+from fused_gather._models.engine import aliases, choice, copies, gradients, layouts, shards, split
 from fused_gather._models.engine.grid import Dims, Grid
 from fused_gather._models.engine.layouts import Layout
 from fused_gather._models.engine.split import Split
@@ -48,9 +48,10 @@ def _view(tensor: Split, shard: Tensor, layout: Layout) -> Split:
 
 def _gathered(grid: Grid, function: Any, tensor: Split, kept: Dims, args: Any) -> Split:
     """Without the splits that the view would not keep."""
-    if not (args and _reads_an_end(args[0])):
-        shards.log_gather(function)
     dims = [None if to is None else dim for dim, to in zip(tensor.dims, kept, strict=True)]
+    is_row = all(tensor.size(x) == 1 for x in tensor.dims if x is not None and x not in dims)
+    if not (is_row or (args and _reads_an_end(args[0]))):
+        shards.log_gather(function)
     return shards.copy_of(tensor, tuple(dims), grid)
 
 
@@ -77,6 +78,10 @@ def rearrange(grid: Grid, function: Any, tensor: Tensor, /, *args: Any, **kwargs
     is_one = type(found) is Layout
     first = found if is_one else found[0]
     if not is_kept(tensor, first):
+        if choice.may_move(tensor, grid):
+            result = _in_pieces(grid, function, tensor, found, args, kwargs)
+            if result is not NotImplemented:
+                return result
         copy = _gathered(grid, function, tensor, first.dims, args)
         return rearrange(grid, function, copy, *args, **kwargs)
     shard = split.shard_of(tensor)
@@ -96,9 +101,57 @@ COUNT_ROWS = {
 }
 
 
-def split_up(grid: Grid, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    result = rows.split(grid, *args, **kwargs) if grid.joins_rows else NotImplemented
-    return rearrange(grid, function, *args, **kwargs) if result is NotImplemented else result
+def _in_pieces(grid: Grid, function: Any, tensor: Split, found: Any, args: Any, kwargs: Any) -> Any:
+    """For a view that cuts a split dim."""
+    first = found if type(found) is Layout else found[0]
+    dim = next(
+        x for x, to in zip(tensor.dims, first.dims, strict=True) if x is not None and to is None
+    )
+    if function in (torch.narrow, Tensor.narrow, torch.select, Tensor.select):
+        if kwargs or tensor.size(dim) == 1 or args[0] % tensor.dim() != dim:
+            return NotImplemented
+        start = args[1] % tensor.size(dim) if args[1] < 0 else args[1]
+        index = *[slice(None)] * dim, slice(start, start + args[2]) if args[2:] else start
+        return _slice(grid, tensor, index)
+    if type(found) is not Layout and len(first.shape) == tensor.dim():
+        sizes = [each.shape[dim] for each in found]
+        if tensor.size(dim) in sizes and sum(sizes) == tensor.size(dim) > 0:
+            return tuple(_all_or_nothing(tensor, dim, each) for each in found)
+        is_long = grid.joins_rows or tensor.size(dim) >= choice.FEWEST_ROWS
+        return rows.split(grid, tensor, sizes, dim) if is_long else NotImplemented
+    if function is Tensor.__getitem__ and rows.find_cut(grid, tensor, args[0]) is not None:
+        return NotImplemented
+    # It takes every other row, or each one alone.
+    dims = choice.elsewhere(tensor, tensor.dims, [dim], grid)
+    if tensor.size(dim) == 1 or dims.count(None) > tensor.dims.count(None):
+        return NotImplemented
+    is_cut_too = not is_kept(
+        tensor, _first(function, tensor.form._replace(dims=dims), args, kwargs)
+    )
+    if is_cut_too:
+        return NotImplemented
+    return rearrange(grid, function, shards.copy_of(tensor, dims, grid), *args, **kwargs)
+
+
+def _first(function: Any, layout: Layout, args: Any, kwargs: Any) -> Layout:
+    found = layouts.rearranged(function, layout, layouts.frozen(args), layouts.frozen(kwargs))
+    return found if type(found) is Layout else found[0]
+
+
+def _all_or_nothing(tensor: Split, dim: int, layout: Layout) -> Split:
+    shard = split.shard_of(tensor)
+    length = shard.size(dim) if layout.shape[dim] else 0
+    return _view(tensor, shard.narrow(dim, 0, length), layout._replace(dims=tensor.dims))
+
+
+def split_up(grid: Grid, function: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    is_listed = len(args) > 0 and isinstance(args[0], list | tuple) and tensor.dim() > 0
+    if is_listed and grid.joins_rows and type(tensor) is not Split:
+        dim = args[1] if len(args) > 1 else kwargs.get("dim", 0)
+        result = rows.split(grid, tensor, args[0], dim % tensor.dim())
+        if result is not NotImplemented:
+            return result
+    return rearrange(grid, function, tensor, *args, **kwargs)
 
 
 def is_basic(index: Any) -> bool:
@@ -111,8 +164,29 @@ def is_basic(index: Any) -> bool:
 def get_item(grid: Grid, function: Any, tensor: Tensor, index: Any, /) -> Any:
     if not is_basic(index):
         return NotImplemented
-    result = rows.take_slice(grid, tensor, index) if grid.joins_rows else NotImplemented
+    may_cut = choice.may_move(tensor, grid) if type(tensor) is Split else grid.joins_rows
+    result = _slice(grid, tensor, index) if may_cut else NotImplemented
     return rearrange(grid, function, tensor, index) if result is NotImplemented else result
+
+
+def _slice(grid: Grid, tensor: Tensor, index: Any) -> Any:
+    """Many rows of a split dim stay split. Of a long one, only the few that are wanted travel."""
+    if (cut := rows.find_cut(grid, tensor, index)) is None:
+        return NotImplemented
+    dim, start, size, rest = cut
+    if size == tensor.size(dim):
+        return NotImplemented
+    is_few = size == 1 or (not grid.joins_rows and size < choice.FEWEST_ROWS)
+    if type(tensor) is not Split:
+        if is_few or isinstance(tensor, torch.nn.Parameter):
+            return NotImplemented
+    elif is_few and tensor.size(dim) < choice.MANY_ROWS:
+        return NotImplemented
+    part: Any = rows.narrow(grid, tensor, dim, start, size)
+    if is_few:
+        part = shards.copy_of(part, tuple([None if x == dim else x for x in part.dims]), grid)
+    is_done = all([each is Ellipsis or each == slice(None) for each in rest])
+    return part if is_done else get_item(grid, Tensor.__getitem__, part, rest)
 
 
 def set_item(grid: Grid, function: Any, tensor: Tensor, index: Any, value: Any, /) -> Any:
@@ -176,25 +250,19 @@ def reshape(grid: Grid, function: Any, tensor: Tensor, /, *args: Any, **kwargs: 
     """For views that keep the elements' order, and for their kin that copy if they must."""
     if args and isinstance(args[0], torch.dtype):
         return alias(grid, function, tensor, *args)
-    if grid.flattens_rows and function in rows.RESHAPES and not kwargs:
-        result = rows.reshape(grid, tensor, *args)
-        if result is not NotImplemented:
-            return result
-    may_regroup = grid.cuts_heads and not kwargs
     if type(tensor) is not Split:
-        is_activation = may_regroup and not gradients.is_weight(tensor)
-        result = rows.regroup(grid, function, tensor, args) if is_activation else NotImplemented
-        return (
-            _by_dtensor(grid, function, tensor, args, kwargs)
-            if result is NotImplemented
-            else result
-        )
+        result = NotImplemented
+        if isinstance(tensor, DTensor) and not kwargs and not gradients.is_weight(tensor):
+            result = rows.reshape_in_trace(grid, function, tensor, args)
+        if result is NotImplemented:
+            result = _by_dtensor(grid, function, tensor, args, kwargs)
+        return result
     found = planned(layouts.reshaped, function, tensor, args, kwargs, grid.sizes)
     if found is None:
         return NotImplemented
     layout, is_view = found
     if not is_kept(tensor, layout):
-        result = rows.regroup(grid, function, tensor, args) if may_regroup else NotImplemented
+        result = rows.reshape(grid, tensor, layout)
         if result is not NotImplemented:
             return result if is_view else pointwise.apply(grid, Tensor.clone, result)
         copy = _gathered(grid, function, tensor, layout.dims, ())
