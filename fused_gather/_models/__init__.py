@@ -117,7 +117,9 @@ def tensor_parallel(model: Model, mesh: DeviceMesh, plan: Any = None) -> Model:
     else:
         splits = plans.of_styles(model, plan)
     split = plans.split_dims(splits, mesh.size())
-    split = pairing.with_the_rest(model, split, mesh.size()) if plan is None else split
+    if plan is None:
+        split = pairing.with_the_rest(model, split, mesh.size())
+        splits = pairing.unpaired(model, split) | splits
     if not (splits or split):
         raise ValueError(
             f"{type(model).__name__} holds no Linear, no Embedding and no other weight that could "

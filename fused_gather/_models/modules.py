@@ -290,11 +290,8 @@ def convolutions_in(module: nn.Module) -> list[Any]:
 
 
 def is_convolutional(module: nn.Module) -> bool:
-    """Whether most of its weights are the kernels of convolutions."""
-    counts = [
-        sum(x.numel() for x in each.parameters()) for each in (module, *convolutions_in(module))
-    ]
-    return 2 * sum(counts[1:]) > counts[0]
+    has_linear = any(isinstance(each, nn.Linear) for each in module.modules())
+    return bool(convolutions_in(module)) and not has_linear
 
 
 def has_forward(module: nn.Module) -> bool:

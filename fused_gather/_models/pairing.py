@@ -15,6 +15,7 @@ from fused_gather._models import modules
 from fused_gather._models.plans import (
     COLUMNS,
     ROWS,
+    WHOLE_COLUMNS,
     Splits,
     count_elements,
     is_linear,
@@ -26,8 +27,8 @@ from fused_gather._models.plans import (
 _STARTS_ATTENTION = re.compile(r"(^|_)(w?[qkv]|q?kv|query|key|value)(_|$|proj|net)")
 # Outside the blocks, a layer with less of the model's weights is not worth a collective.
 _LEAST_SHARE = 0.02
-# Further weights are split until no more than this share is whole.
-_MOST_LEFT = 0.04
+# Further weights are split until a rank holds no more than this beyond an even share.
+_MOST_EXCESS = 0.1
 Layers = list[tuple[nn.Module, str, nn.Module]]
 
 
@@ -48,35 +49,31 @@ def completed(model: nn.Module, known: Splits) -> Splits:
 
 
 def with_the_rest(model: nn.Module, dims: dict[nn.Parameter, int], num_ranks: int) -> Any:
-    """Adds the kernels of a network of convolutions, and then the largest kinds of weight that are
-    left. Each rule computes on such a weight's shard, or else gathers it."""
-    kernels = [
-        x for x in modules.convolutions_in(model) if x.groups != getattr(x, "in_channels", 0)
-    ]
-    wanted = [each for layer in kernels for each in layer.parameters()] if len(kernels) > 2 else []
-    kinds = sorted(whole_weights(model, {*dims, *wanted}).values(), key=count_elements)
+    """Adds the largest kinds of weight that are left, such as kernels and tables of positions.
+    Each rule computes on such a weight's shard, or else gathers it."""
+    kinds = sorted(whole_weights(model, dims).values(), key=count_elements)
     left, total = sum(map(count_elements, kinds)), count_elements(list(model.parameters()))
-    while kinds and left > _MOST_LEFT * total:
-        if (kind := kinds.pop())[0].dim() >= 2:
-            wanted, left = wanted + kind, left - count_elements(kind)
     of_kernels = {each for layer in modules.convolutions_in(model) for each in layer.parameters()}
-    # A table of experts or of positions keeps its first dim, which the model indexes.
-    found = {
-        x: 0 if x.dim() == 2 or x in of_kernels else 1 + x.shape[1:].index(max(x.shape[1:]))
-        for x in wanted
-        if x.dim() >= 2
-    }
-    written = {
-        x.weight
-        for x in model.modules()
-        if isinstance(x, nn.Embedding) and (x.max_norm or x.sparse)
-    }
-    fit = [
-        x
-        for x in found
-        if x not in written and not has_shard_under(1, x.size(found[x]), [num_ranks])
-    ]
-    return {each: found[each] for each in fit} | dims
+    tables = [each for each in model.modules() if isinstance(each, nn.Embedding)]
+    unfit = {each.weight for each in tables if each.max_norm is not None or each.sparse}
+    found = {}
+    while kinds and left * (num_ranks - 1) > _MOST_EXCESS * total:
+        for each in kinds.pop():
+            if each.dim() < 2 or each in unfit:
+                continue
+            # A stack of experts keeps its first dim, which the model indexes.
+            is_stack = each.dim() > 2 and each not in of_kernels
+            dim = max(range(1, each.dim()), key=each.size) if is_stack else 0
+            if not has_shard_under(1, each.size(dim), [num_ranks]):
+                found[each], left = dim, left - each.numel()
+    return dims | found
+
+
+def unpaired(model: nn.Module, dims: dict[nn.Parameter, int]) -> Splits:
+    """The result of a layer with no partner is most likely needed whole."""
+    layers = [each for each in model.modules() if isinstance(each, nn.Linear)]
+    found = [each for each in layers if dims.get(each._parameters.get("weight")) == 0]  # type: ignore[arg-type]
+    return dict.fromkeys(found, WHOLE_COLUMNS)
 
 
 def _blocks_of(module: nn.Module) -> Iterator[nn.Module]:

@@ -86,7 +86,8 @@ def of_model(model: nn.Module) -> Splits:
     for owner in model.modules():
         shipped = vars(owner).get("_tp_plan") or getattr(type(owner), "_tp_plan", None) or {}
         for name, style in shipped.items():
-            if isinstance(style, str) and ("rowwise" in style or "colwise" in style):
+            style = style if isinstance(style, str) else type(style).__name__.lower()
+            if "rowwise" in style or "colwise" in style:
                 is_whole = "gather" in style or "packed" in style
                 kind = ROWS if "rowwise" in style else WHOLE_COLUMNS if is_whole else COLUMNS
                 splits |= dict.fromkeys(filter(_is_layer, _matches(owner, name.split("."))), kind)
@@ -133,6 +134,8 @@ def roles(model: nn.Module, splits: Splits, num_ranks: int) -> dict[nn.Module, m
             odd = [x for x, count in heads.items() if count % num_ranks != 0]
             always = [x for x in odd if heads[x] == 1]
             ahead = tuple(always), tuple(children[WHOLE_COLUMNS] + odd)
+            # A mixer's convolution and scan take any split of its channels.
+            ahead = ((), ()) if modules.convolutions_in(parent) else ahead
             found[parent] = functools.partial(modules.gather_for_columns, *ahead)
     return found
 

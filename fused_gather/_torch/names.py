@@ -126,6 +126,7 @@ swap_tensors = find("torch._C:_swap_tensor_impl")
 is_alias = find("torch._C:_is_alias_of")
 DisableTorchFunction = find("torch._C:DisableTorchFunction")
 DisableTorchFunctionSubclass = find("torch._C:DisableTorchFunctionSubclass")
+are_functions_seen = find("torch._C:_is_torch_function_enabled")
 DisableTorchDispatch = find("torch._C:_DisableTorchDispatch")
 is_forward_ad_enabled = find("torch._C:_is_fwd_grad_enabled")
 

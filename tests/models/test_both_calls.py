@@ -1,7 +1,6 @@
 """What `context_parallel` and `tensor_parallel` both promise."""
 
 import copy
-import random
 
 import pytest
 import torch
@@ -13,7 +12,6 @@ from torch.testing import assert_close
 
 import fused_gather
 from fused_gather import context_parallel, tensor_parallel
-from tests.models import census
 from tests.models.families import (
     assert_equal_on_all_ranks,
     assert_near,
@@ -21,7 +19,6 @@ from tests.models.families import (
     check_step,
     each_call,
     logged_gathers,
-    names_with_a_plan,
     plan_for,
     text,
     tiny,
@@ -79,17 +76,6 @@ def test_a_decoder_s_inputs(world, call):
         assert_close(
             *(x.model(inputs["input_ids"])[0] for x in (model, unsharded)), atol=1e-4, rtol=0
         )
-
-
-@slow
-@each_call
-@on_ranks(2, paths=("staged",))
-def test_a_slice_of_the_census(world, call):
-    families = [*random.Random(0).sample(names_with_a_plan(), 8), "olmo2", "phi3", "gpt_oss"]
-    verdicts = [census.verdict_on(each, call.__name__, (9, 3))[0] for each in families]
-    assert verdicts.count("right") + verdicts.count("split") >= 10, dict(
-        zip(families, verdicts, strict=True)
-    )
 
 
 @slow

@@ -30,7 +30,7 @@ def test_encoders(world):
         unsharded = tiny(family, (3, 3), "ForImageClassification", image_size=16, patch_size=4)
         with logged_gathers() as log:
             check_step(*both(world, context_parallel, unsharded), images)
-        assert len(log) == (family == "dinov2"), log  # its head averages all but the first
+        assert not log, log
 
 
 @pytest.mark.slow
@@ -101,6 +101,8 @@ MIXES = {
     "einsum": lambda _, x: torch.einsum("bsd,btd,bte->bse", x, x, x),
     "getitem": _shifted_in_place,
 }
+# With a width this small, the other rules have nowhere to move the split.
+KEEP_THE_SPLIT = "conv1d", "roll"
 
 
 @pytest.mark.core
@@ -112,7 +114,7 @@ def test_a_layer_that_mixes_positions(world, name):
     )
     with logged_gathers() as log:
         check_step(model, unsharded, {"input": world.data(2, 5, 4)})
-    assert any(name in line for line in log), log
+    assert not log if name in KEEP_THE_SPLIT else any(name in line for line in log), log
 
 
 class Scale(torch.autograd.Function):

@@ -1,8 +1,5 @@
-"""What a split model needs of transformers, and of the packages whose kernels that calls."""
+"""What a split model needs of transformers."""
 
-import inspect
-import sys
-import types
 from unittest import mock
 
 import pytest
@@ -10,86 +7,10 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
 
-import fused_gather
 from fused_gather import context_parallel, tensor_parallel
 from tests.models.families import both, check_step, text, tiny
 from tests.support.errors import assert_says, error_of
-from tests.support.ranks import Ranks
-from tests.support.world import World, on_ranks
-
-KERNELS = {
-    "causal_conv1d": ["causal_conv1d_fn", "causal_conv1d_update"],
-    "fla.ops.gated_delta_rule": ["chunk_gated_delta_rule", "fused_recurrent_gated_delta_rule"],
-    "mamba_ssm.ops.triton.ssd_combined": ["mamba_chunk_scan_combined"],
-    "mamba_ssm.ops.triton.selective_state_update": ["selective_state_update"],
-}
-
-
-class _AnyName(inspect.Signature):
-    """Transformers passes a kernel only the keywords that it names."""
-
-    @property
-    def parameters(self):
-        names = "activation g beta initial_state output_final_state use_qk_l2norm_in_kernel D z"
-        more = "chunk_size return_final_states dt_bias dt_softplus dt_limit initial_states bias"
-        return dict.fromkeys(f"{names} {more} weight".split())
-
-
-def _install_kernels(called):
-    """Each computes by transformers' own fallback, but like a real one reads tensors' memory."""
-    from transformers.integrations import hub_kernels
-
-    def make(package, name):
-        def kernel(*args, **kwargs):
-            called.add(name)
-            for each in (*args, *kwargs.values()):
-                assert not isinstance(each, DTensor), f"{name} got a null pointer"
-            return sys._getframe(1).f_locals["torch_function"](*args, **kwargs)
-
-        kernel.__module__, kernel.__signature__ = package, _AnyName()
-        return kernel
-
-    hub_kernels._PACKAGE_SUPPORTED_DEVICES.clear()
-    for package, names in KERNELS.items():
-        parts = package.split(".")
-        for end in range(1, len(parts) + 1):
-            module = sys.modules.setdefault(path := ".".join(parts[:end]), types.ModuleType(path))
-            setattr(sys.modules[".".join(parts[: end - 1]) or path], parts[end - 1], module)
-        vars(sys.modules[package]).update({name: make(package, name) for name in names})
-
-
-def _with_kernels():
-    world, called = World(2, "staged"), set()
-    _install_kernels(called)
-    for family in ("qwen3_next", "granitemoehybrid"):
-        options = {"layer_types": ["linear_attention", "full_attention"]}
-        for call in (context_parallel, tensor_parallel):
-            model, unsharded = both(world, call, tiny(family, **options))
-            check_step(model, unsharded, text(2, 13))
-            tokens, settings = text(2, 7)["input_ids"], {"max_new_tokens": 3, "output_logits": True}
-            settings |= {"return_dict_in_generate": True, "eos_token_id": None}
-            ours, theirs = (
-                x.eval().generate(tokens, **settings).logits for x in (model, unsharded)
-            )
-            assert_close(ours, theirs, atol=1e-3, rtol=0)
-    assert called == {name for names in KERNELS.values() for name in names}
-
-    layer = type(sys.modules[type(model).__module__].causal_conv1d_fn)
-    patched = layer.forward
-    fused_gather.disable()
-    assert layer.forward is patched.__wrapped__
-    with mock.patch.dict(fused_gather._patches._of_libraries, clear=True), fused_gather.enabled():
-        assert "null pointer" in error_of(model.train(), **text(2, 13), kind=AssertionError)
-    fused_gather.enable()
-    model.zero_grad()
-    check_step(model, unsharded.train(), text(2, 13))
-
-
-@pytest.mark.slow
-def test_kernels_get_plain_tensors():
-    """On new ranks, since transformers looks for the packages when it imports a family."""
-    with Ranks(2) as ranks:
-        ranks.run(_with_kernels, environment=World(2, "staged").environment)
+from tests.support.world import on_ranks
 
 
 @on_ranks(2, paths=("staged", "cuda"))

@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 
 from fused_gather import context_parallel, tensor_parallel
-from tests.models import census
+from tests.census import cases
 from tests.models.families import both, check_step, text, tiny
 from tests.support.counting import Arithmetic, Sent
 from tests.support.world import on_ranks
@@ -23,6 +23,7 @@ USUAL = {
         "attention.output.dense output.dense",
     ),
     "t5": ("ForSeq2SeqLM", "*coder.block.*.layer.*.", "*.[qkv] *.wi", "*.o *.wo"),
+    "vit": ("", "layers.*.", "attention.[qkv]_proj mlp.fc1", "attention.o_proj mlp.fc2"),
     "gpt2": ("ForCausalLM", "transformer.h.*.", "attn.c_attn mlp.c_fc", "*.c_proj"),
 }
 
@@ -37,11 +38,12 @@ def test_a_block_sends_no_more_than_under_the_usual_plan(world, family):
     for depth in (1, 2):
         depths = {"num_layers": depth, "num_decoder_layers": depth} if family == "t5" else {}
         base = tiny(family, head=head, **depths or {"num_hidden_layers": depth})
+        inputs = {"pixel_values": world.data(1, 3, 224, 224)} if family == "vit" else text(2, 13)
         for name, given in [("guessed", None), ("usual", plan)]:
             model = tensor_parallel(copy.deepcopy(base), world.mesh, given)
-            check_step(model, base, text(2, 13))
+            check_step(model, base, inputs)
             with Sent(world.rank, world.size) as sent:
-                model(**text(2, 13)).loss.backward()
+                model(**inputs)[0].sum().backward()
             totals[name] = sent.total - totals.get(name, 0)
     assert 0 < totals["guessed"] <= totals["usual"], totals
 
@@ -51,8 +53,8 @@ def test_a_block_sends_no_more_than_under_the_usual_plan(world, family):
 @on_ranks(2, paths=("staged",))
 def test_families_that_ship_no_plan_are_split(world, call):
     for family in ("gpt2", "bart", "falcon", "big_bird"):  # the last makes layers as it runs
-        verdict, shares = census.verdict_on(family, call, (4, 2))
-        assert verdict == "split", (family, shares)
+        found = cases.verdict_on(family, call)
+        assert found["verdict"] == "split", (family, found)
 
 
 @on_ranks(2, paths=("staged",))
@@ -71,6 +73,6 @@ def test_weights_that_stay_whole_are_named(world):
     with mock.patch.object(logging.getLogger("fused_gather"), "warning") as warning:
         tensor_parallel(tiny("llama"), world.mesh)
         assert not warning.called
-        tensor_parallel(nn.Sequential(*layers), world.mesh)
+        tensor_parallel(nn.Sequential(*layers), world.mesh, {"0": ColwiseParallel()})
     message = warning.call_args.args[0] % warning.call_args.args[1:]
     assert "65% of the weights of Sequential" in message and "mostly *.weight" in message

@@ -49,7 +49,7 @@ def test_the_collectives_of_a_block(world, family, heads):
 @on_ranks(2, paths=("staged",))
 def test_latent_attention_gathers_its_input_once(world):
     def make(depth):
-        return tiny("minicpm3", num_hidden_layers=depth)
+        return tiny("minicpm3", num_hidden_layers=depth, intermediate_size=200)
 
     forward, _ = collectives_of_a_block(world, tensor_parallel, make, text(2, 13))
     assert forward == PLAIN
@@ -66,10 +66,13 @@ def test_each_rank_holds_an_even_share(world):
 
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 @on_ranks(3, paths=PATHS)
-def test_a_rank_with_no_expert(world, compiled):
-    options = {"experts_implementation": "batched_mm" if compiled else None}
+@pytest.mark.parametrize(("width", "held"), [(2, [4, 4, 0]), (44, [60, 60, 56])])
+def test_experts_that_the_ranks_do_not_divide(world, compiled, width, held):
+    """Experts that are too narrow to be cut leave a rank none."""
+    options = {"experts_implementation": "batched_mm" if compiled else "eager"}
+    options |= {"intermediate_size": width}
     model, unsharded = both(world, tensor_parallel, tiny("mixtral", num_hidden_layers=1, **options))
-    assert len(model.model.layers[0].mlp.experts.down_proj.to_local()) == [2, 2, 0][world.rank]
+    assert model.model.layers[0].mlp.experts.down_proj.to_local().numel() == 32 * held[world.rank]
     if compiled:
         model.model.layers[0].mlp.compile(backend="aot_eager", fullgraph=True)
     check_step(model, unsharded, text(2, 13, world.device))

@@ -1,7 +1,10 @@
 """What a rank computes, sends and keeps."""
 
 import torch
+from torch import Tensor
+from torch._subclasses import FakeTensor
 from torch.distributed.tensor import DTensor
+from torch.nn import Parameter
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry, sdpa_backward_flop_count, sdpa_flop_count
@@ -11,9 +14,11 @@ class Arithmetic(TorchDispatchMode):
     total = 0
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if any(each not in (torch.Tensor, torch.nn.Parameter) for each in types):
+        if any(not issubclass(x, FakeTensor) and x not in (Tensor, Parameter) for x in types):
             return NotImplemented
         result = op(*args, **(kwargs or {}))
+        if FakeTensor in types:  # DTensor is making a plan
+            return result
         if "flash_attention_for_cpu" in op.name():
             is_backward = "backward" in op.name()
             shapes = [list(each.shape) for each in args[: 3 + is_backward]]

@@ -60,3 +60,8 @@ def build_and_run(folder, sanitizers, *sources):
     # Older sanitizer runtimes crash at random under a newer kernel's address randomisation.
     can_fix_addresses = subprocess.run(["setarch", "-R", "true"]).returncode == 0
     return output_of(*(["setarch", "-R"] if can_fix_addresses else []), program)
+
+
+def seed_of_the_commit():
+    """For a slice of many cases, which so moves on with each commit."""
+    return os.environ.get("SWEEP_SEED") or output_of("git", "rev-parse", "HEAD:", cwd=ROOT)[:12]

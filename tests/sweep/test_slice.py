@@ -1,11 +1,10 @@
 """A seeded slice of `make sweep`, with the ops that were once wrong."""
 
-import os
 import random
 
 import pytest
 
-from tests.support.programs import ROOT, output_of
+from tests.support.programs import seed_of_the_commit
 from tests.sweep.run import sweep
 
 ONCE_WRONG = ["any", "item", "nn.functional.conv1d", "nn.functional.cosine_embedding_loss"]
@@ -25,7 +24,7 @@ ONCE_WRONG = ["any", "item", "nn.functional.conv1d", "nn.functional.cosine_embed
 )
 def test_each_op_is_right_or_refused(compiled, num_ranks, size, variant, capsys):
     # The commit's content, so that a rebase that changes nothing keeps its slice.
-    seed = os.environ.get("SWEEP_SEED") or output_of("git", "rev-parse", "HEAD:", cwd=ROOT)[:12]
+    seed = seed_of_the_commit()
     with capsys.disabled():
         print(f"\nSWEEP_SEED={seed}")
 

@@ -23,6 +23,7 @@ from fused_gather._models.engine.grid import Grid
 from fused_gather._models.rules import scans
 from fused_gather._models.rules.scans import Scan
 from fused_gather._patches.changes import Wrap
+from fused_gather._torch import names
 
 _PACKAGES = "fla", "causal_conv1d", "mamba_ssm", "mlstm_kernels"
 _DELTA = dict.fromkeys(("query", "key", "value", "g", "beta"), 2) | {"initial_state": 1}
@@ -104,7 +105,8 @@ def _has_a_fallback(function: Any) -> bool:
 def _run(
     name: str, is_known: bool, is_layer: bool, kernel: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
-    if (grid := scope.active_grid()) is None:
+    # A layer of `kernels` calls its own `forward` again.
+    if (grid := scope.active_grid()) is None or not names.are_functions_seen():
         return kernel(*args, **kwargs)
     if is_layer:
         kernel, args = functools.partial(kernel, args[0]), args[1:]

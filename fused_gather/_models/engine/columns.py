@@ -13,6 +13,7 @@ from fused_gather._models.engine import aliases, gradients, shards, split
 from fused_gather._models.engine.grid import Dims, Grid, placements_of, replaced
 from fused_gather._models.engine.shards import SHARED
 from fused_gather._models.engine.split import Split
+from fused_gather._torch import names
 
 
 def gathered(input: Tensor, grid: Grid) -> Tensor:
@@ -24,7 +25,7 @@ def gathered(input: Tensor, grid: Grid) -> Tensor:
         return input if have == dims else shards.copy_of(input, dims, grid)  # type: ignore[arg-type]
     wanted = replaced(have, axis, SHARED)
     if have != dims:
-        shared = shards.take(input, wanted, grid)
+        shared = piece_of(input, wanted, grid)
         whole = whole_of_terms(shared, grid.rank([axis]) == 0)
         result = shards.copy_of(input, dims, grid, whole)  # type: ignore[arg-type]
     elif shards.local(input).requires_grad:
@@ -35,7 +36,7 @@ def gathered(input: Tensor, grid: Grid) -> Tensor:
     else:
         return input
     result.origin = input
-    result.shared = wanted, aliases.count_writes(result), shared
+    result.shared = _state_of(result, wanted), shared
     return result
 
 
@@ -48,11 +49,24 @@ def _as_dtensor(input: Tensor, have: Dims, dims: Dims, grid: Grid) -> Tensor:
     return input.redistribute(placements=placements_of(dims)[-input.device_mesh.ndim :])
 
 
+def _state_of(input: Split, wanted: Dims) -> tuple[Any, ...]:
+    """A checkpoint must find as little when it computes again."""
+    checkpoint = names.saved_tensors_hooks(True)
+    settings = torch.is_grad_enabled(), input.is_linked, checkpoint and id(checkpoint[0])
+    return wanted, aliases.count_writes(input), *settings
+
+
 def piece_of(input: Tensor, wanted: Dims, grid: Grid) -> Tensor:
-    """`shards.take`, for a layer."""
+    """`shards.take`, for a layer. Those that read the same tensor share its gather."""
     if type(input) is Split:
-        if input.shared is not None and input.shared[:2] == (wanted, aliases.count_writes(input)):
-            return input.shared[2]
+        is_gathered = (
+            wanted[-1] == SHARED and input.dims[-1] is not None and torch.is_grad_enabled()
+        )
+        if input.shared is not None and input.shared[0] == _state_of(input, wanted):
+            return input.shared[1]
+        if is_gathered and grid.weights is not None:
+            input.shared = _state_of(input, wanted), shards.take(input, wanted, grid)
+            return input.shared[1]
     elif SHARED in wanted and isinstance(input, DTensor) and not gradients.is_weight(input):
         placements = placements_of(tuple([None if dim == SHARED else dim for dim in wanted]))
         if list(input.placements) == placements:

@@ -123,7 +123,11 @@ def _plan(
         return None
     have, held = choice.one_axis_each(shards.dims_of(input, grid)), shards.dims_of(weight, grid)
     is_depthwise = groups == input.size(1) == weight.size(0) and weight.size(1) == 1
-    dims = have
+    # One that only cuts patches out is not worth a split under `tensor_parallel`.
+    dims, mixes = (
+        have,
+        weight.size(-1) == 1 or input.size(-1) // weight.size(-1) != sizes[input.dim() - 1],
+    )
     for axis in grid.axes:
         by_channel = replaced(dims, axis, _CHANNELS)
         may_take_channels = (
@@ -132,7 +136,7 @@ def _plan(
         may_take_channels = may_take_channels and (is_depthwise or (groups == 1 and not is_turned))
         if have[axis] == _CHANNELS and is_depthwise and may_take_channels:
             continue
-        is_wanted = held[axis] is not None or (axis == 0 and grid.sequence is not None)
+        is_wanted = held[axis] is not None or (axis == 0 and grid.sequence is not None) or mixes
         if have[axis] == _CHANNELS or (have[axis] is None and is_wanted):
             dim = choice.of_image({d: x for d, x in sizes.items() if d not in dims})
             dim = 0 if dim is None and 0 not in dims and len(input) >= choice.MANY_ROWS else dim

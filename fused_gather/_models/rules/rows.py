@@ -39,7 +39,7 @@ def cat(grid: Grid, tensors: Sequence[Tensor], dim: int) -> Any:
     if not found or not (grid.joins_rows or choice.may_move(found[0], grid)):
         return NotImplemented
     # A cache would otherwise move its rows in each step of generation.
-    if not grid.joins_rows and tensors[-1].size(dim) == 1:
+    if not grid.joins_rows and tensors[-1] is not found[-1] and tensors[-1].size(dim) == 1:
         return NotImplemented
     others = [[x for at, x in enumerate(each.shape) if at != dim] for each in tensors]
     if any([each != others[0] for each in others]):

@@ -45,11 +45,10 @@ def run(grid: Grid, scan: Scan, kernel: Callable[..., Any], args: Any, kwargs: A
     order = scan.positional.split()[: len(args)]
     given = dict(zip(order, args, strict=False)) | kwargs
     tensors = {name: each for name, each in given.items() if isinstance(each, Tensor)}
-    axes = [
-        x
-        for x in grid.axes
-        if any([shards.dims_of(t, grid)[x] is not None for t in tensors.values()])
-    ]
+    held = [shards.dims_of(each, grid) for each in tensors.values()]
+    axes = [axis for axis in grid.axes if any([dims[axis] is not None for dims in held])]
+    if grid.weights is not None and grid.axes[-1] not in axes:
+        axes.append(grid.axes[-1])
     if not axes or any([isinstance(each, Tensor) for each in args[len(order) :]]):
         return NotImplemented
     main = tensors[scan.main]
