@@ -45,10 +45,12 @@ bench: $(VENV)/ready
 	$(BIN)/python -m bench.generation
 	$(BIN)/python -m bench.attention
 	$(BIN)/python -m bench.agreement
+	$(BIN)/python -m bench.vae
 	$(BIN)/python -m tests.stand_in $(BIN)/python -m bench.lengths
 	$(BIN)/python -m tests.stand_in $(BIN)/python -m bench.eager
 	$(BIN)/python -m tests.stand_in $(BIN)/python -m bench.memory
 	$(BIN)/python -m tests.stand_in $(BIN)/python -m bench.long
+	$(BIN)/python -m tests.stand_in $(BIN)/python -m bench.vae --memory
 
 # Installs nothing, so needs no network: PYTHON must have torch, wrapt, pytest, cmake and ninja.
 gpu:

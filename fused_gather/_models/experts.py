@@ -16,7 +16,7 @@ from fused_gather._chunk import chunk_rows, has_shard_under
 from fused_gather._collectives.all_reduce import all_reduce
 from fused_gather._models import versions
 from fused_gather._models.engine import inputs, recuts, shards
-from fused_gather._models.engine.grid import Grid, replaced
+from fused_gather._models.engine.grid import Grid, is_long, replaced
 from fused_gather._models.engine.shards import SHARED
 from fused_gather._torch import names
 
@@ -140,6 +140,11 @@ def _on_own_experts(
     is_away = (choices < 0) | (choices >= count)
     # The layer skips a choice of one past its last expert.
     attributes = weights | {"num_experts": count, "_is_expert_parallel": True}
+    if torch.is_grad_enabled() and not grid.uses_dtensor() and is_long(len(tokens)):
+        # That waits for the GPU, but keeps only this rank's tokens for the backward pass.
+        rows, places = (~is_away).nonzero().unbind(1)
+        own = tokens[rows], choices[rows, places, None], scores[rows, places, None]
+        return torch.zeros_like(tokens).index_add(0, rows, _call(module, attributes, *own))
     choices, scores = choices.masked_fill(is_away, count), scores.masked_fill(is_away, 0)
     return _call(module, attributes, tokens, choices, scores)
 

@@ -107,6 +107,7 @@ print_op = find("torch:ops.aten._print.default")
 assert_async = find("torch:_assert_async")
 flash_attention = find("torch:ops.aten._scaled_dot_product_flash_attention.default")
 efficient_attention = find("torch:ops.aten._efficient_attention_forward.default")
+safe_softmax = find("torch:_safe_softmax")
 attention_backend = find("torch:_fused_sdp_choice")
 cudnn_attention = find("torch:ops.aten._scaled_dot_product_cudnn_attention.default")
 cudnn_attention_backward = find(

@@ -68,12 +68,14 @@ def _settings(config, heads):
     elif type(defaults.get("patch_size")) is int:
         settings["patch_size"] = _PATCH
     rope = defaults.get("rope_parameters") or {}
-    if "mrope" in inspect.getsource(inspect.getmodule(type(config))) or "_vl" in config.model_type:
-        if "vocab_size" in defaults and "rope_type" in rope:
-            settings["rope_parameters"] = rope | {
-                "mrope_section": [2, 1, 1],
-                "partial_rotary_factor": 1.0,
-            }
+    has_sections = "mrope" in inspect.getsource(inspect.getmodule(type(config)))
+    if (
+        (has_sections or "_vl" in config.model_type)
+        and "vocab_size" in defaults
+        and "rope_type" in rope
+    ):
+        sections = {"mrope_section": [2, 1, 1], "partial_rotary_factor": 1.0}
+        settings["rope_parameters"] = rope | sections
     for key in config.sub_configs:
         if (inner := getattr(config, key, None)) is not None:
             settings[key] = {"model_type": inner.model_type} | _settings(inner, heads)

@@ -76,10 +76,11 @@ def resnet():
     image = torch.randn(2, 3, 773, 331, generator=torch.Generator().manual_seed(0))
 
     def run(model):
-        loss = torch.nn.functional.cross_entropy(model(image), torch.tensor([3, 500]))
+        loss = torch.nn.functional.cross_entropy(model(image.double()), torch.tensor([3, 500]))
         return [*_gradients(model, loss), model.layer4[1].bn2.running_var]
 
-    return timm.create_model("resnet18.a1_in1k", pretrained=True).train(), run
+    # In float32 a rounding flips some ReLUs, which moves a gradient by 0.4%.
+    return timm.create_model("resnet18.a1_in1k", pretrained=True).double().train(), run
 
 
 def wav2vec2():
@@ -104,7 +105,7 @@ def main():
                 results = run(model)
             errors = []
             for one, other in zip(results, expected, strict=True):
-                assert_near(one, other, name, 1e-2 if one.is_floating_point() else 0)
+                assert_near(one, other, name, 1e-3 if one.is_floating_point() else 0)
                 errors.append(
                     f"{(one - other).abs().max() / other.abs().max().clamp_min(1e-9):.0e}"
                 )

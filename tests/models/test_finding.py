@@ -14,6 +14,7 @@ from fused_gather import context_parallel, tensor_parallel
 from fused_gather._models.engine import shards
 from tests.census import cases
 from tests.models.families import both, check_step, each_call, logged_gathers, text, tiny
+from tests.models.test_masks import at_any_length
 from tests.support import inside
 from tests.support.counting import Arithmetic, Sent
 from tests.support.programs import seed_of_the_commit
@@ -44,7 +45,7 @@ KEEP_THE_SPLIT = {
 @pytest.mark.core
 @on_ranks(3, 4, paths=PATHS)
 def test_what_changes_the_split_dim_gathers_nothing(world):
-    model, x = inside.model_of(world), world.data(2, 30, 12).requires_grad_()
+    model, x = inside.model_of(world), world.data(2, 30, 12, dtype=torch.float64).requires_grad_()
 
     def on_shards(function):
         result = function(inside.split_along(x, (1, None)[: world.size - 2]))
@@ -57,7 +58,7 @@ def test_what_changes_the_split_dim_gathers_nothing(world):
         ours, theirs = (
             [y, *torch.autograd.grad(y.sin().sum(), x)] for y in (result, function(x.clone()))
         )
-        assert_close(ours, theirs, atol=1e-3, rtol=1e-3, msg=lambda m, name=name: f"{name}: {m}")
+        assert_close(ours, theirs, msg=lambda m, name=name: f"{name}: {m}")
 
 
 @on_ranks(2, paths=("staged",))
@@ -137,8 +138,22 @@ def test_experts_at_any_count(world, family, count):
     options |= {"layers_block_type": ["full_attention", "moe"]} if family == "nemotron_h" else {}
     models = both(world, tensor_parallel, tiny(family, **options))
     check_step(*models, text(2, 13, world.device))
+    with at_any_length():
+        check_step(*both(world, tensor_parallel, tiny("mixtral")), text(1, 3, world.device))
     held = [x for name, x in models[0].named_parameters() if ".experts." in name]
     assert sum(x.to_local().numel() for x in held) <= 1.1 * sum(x.numel() for x in held) / 4
+
+
+@on_ranks(3, paths=PATHS)
+def test_a_decoder_leaves_its_encoder_s_keys_split(world):
+    models = both(world, context_parallel, tiny("t5", head="ForSeq2SeqLM").eval())
+    tokens = text(2, 31, world.device)["labels"]
+    options = {"attention_mask": tokens % 5 > 0, "max_new_tokens": 3, "eos_token_id": None}
+    options |= {"return_dict_in_generate": True, "output_logits": True}
+    with logged_gathers() as log:
+        ours, theirs = (each.generate(tokens, **options).logits for each in models)
+    assert_close(ours, theirs, atol=1e-3, rtol=0)
+    assert not log, log
 
 
 class Recurrent(nn.Module):

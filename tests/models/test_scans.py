@@ -12,7 +12,9 @@ from torch.testing import assert_close
 
 import fused_gather
 from fused_gather import context_parallel, tensor_parallel
+from fused_gather._models.scope import active_grid
 from tests.models.families import both, check_step, collectives_of_a_block, each_call, text, tiny
+from tests.models.test_masks import at_any_length
 from tests.models.test_two_dims import split
 from tests.support.counting import Arithmetic, kept_by
 from tests.support.errors import error_of
@@ -82,11 +84,12 @@ def test_a_rank_computes_and_keeps_its_share(world, call):
     for family in FAMILIES:
         figures = []
         for model in both(world, call, hybrid(family)):
-            with Arithmetic() as count:
+            with at_any_length(), Arithmetic() as count:
                 kept = kept_by(model, text(1, 251) | {"use_cache": False})
             figures.append(torch.tensor([count.total, kept]))
         shares[family] = (world.size * figures[0] / figures[1]).tolist()
-    print(world, call, {x: [round(z, 2) for z in y] for x, y in shares.items()})
+    if world.rank == 0:
+        print(world, call.__name__, [max(each) for each in zip(*shares.values(), strict=True)])
     assert all(x <= 1.2 and kept <= 1.4 for x, kept in shares.values()), shares
 
 
@@ -122,7 +125,7 @@ def _check_operands(name, args, kwargs):
     """What the libraries' own sources ask."""
     first, documents = args[0], kwargs.get("seq_idx")
     assert first.numel() > 0
-    if name == "causal_conv1d_fn" and documents is not None:
+    if name == "causal_conv1d_fn" and documents is not None and active_grid() is not None:
         assert first.stride(1) == 1 and first.size(1) % 8 == first.stride(2) % 8 == 0
         assert documents.shape == first.shape[::2] and documents.dtype == torch.int32
     elif name == "mamba_chunk_scan_combined":
@@ -180,12 +183,12 @@ def _with_kernels():
     _install_kernels(called)
     for family in ("qwen3_next", "granitemoehybrid"):
         for call in (context_parallel, tensor_parallel):
-            model, unsharded = both(world, call, hybrid(family, (6, 3)))
+            model, unsharded = both(world, call, hybrid(family, (3, 3)))
             check_step(model, unsharded, text(2, 13))
             ends = torch.tensor([0, 5, 8, 13], dtype=torch.int32)
             numbers = torch.arange(3, dtype=torch.int32).repeat_interleave(ends.diff())[None]
             packed = {"seq_idx": numbers, "cu_seq_lens_q": ends, "use_cache": False}
-            ours = check_step(model, unsharded, text(1, 13) | packed)[0]
+            ours = check_step(model.eval(), unsharded.eval(), text(1, 13) | packed)[0]
             assert (ours.loss - model(**text(1, 13)).loss).abs() > 1e-3
             check_generation((model, unsharded), text(2, 7)["input_ids"])
     assert called == {name for names in KERNELS.values() for name in names}

@@ -16,6 +16,10 @@ class Arithmetic(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if any(not issubclass(x, FakeTensor) and x not in (Tensor, Parameter) for x in types):
             return NotImplemented
+        if torch.is_inference_mode_enabled() and op.overloadpacket not in flop_registry:
+            with self:  # `linear` and its kin arrive whole
+                if (result := op.decompose(*args, **(kwargs or {}))) is not NotImplemented:
+                    return result
         result = op(*args, **(kwargs or {}))
         if FakeTensor in types:  # DTensor is making a plan
             return result

@@ -4,6 +4,8 @@ Their terms of its gradient are added up before they are sent. Any other use giv
 gradient on every rank, of which the first rank's counts as its term.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial

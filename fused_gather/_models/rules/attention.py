@@ -9,15 +9,17 @@ from torch import Tensor
 
 from fused_gather import _groups
 from fused_gather._collectives import attention
+from fused_gather._collectives.all_reduce import all_reduce
 from fused_gather._collectives.attention import by_heads, checks, exchange, kernels, masks
 from fused_gather._collectives.attention.tiles import Limits
 from fused_gather._collectives.attention.work import Work
-from fused_gather._collectives.gather import gather_ragged
+from fused_gather._collectives.gather import gather_ragged, gather_unpad, take_shard
 from fused_gather._models.engine import choice, shards, split
 from fused_gather._models.engine.grid import Dims, Grid, replaced
 from fused_gather._models.engine.layouts import Layout
 from fused_gather._models.engine.masks import is_described
 from fused_gather._models.engine.shards import SHARED
+from fused_gather._torch import names
 
 HEADS, POSITIONS = 1, 2
 _KEYS_FOR_A_QUERY = 8
@@ -49,6 +51,9 @@ def attend(
         return _by_batch(grid, have, [query, key, value], attn_mask, is_causal, scale)
     is_whole = HEADS not in (*have, *shards.dims_of(key, grid)) and POSITIONS not in have
     if is_torchs and is_whole and query.size(POSITIONS) == 1:
+        is_simple = dropout_p == 0 and not is_causal and not is_described(attn_mask)
+        if is_simple and shards.dims_of(key, grid)[0] == POSITIONS:
+            return _over_split_keys(grid, [query, key, value], attn_mask, scale)
         return NotImplemented  # too little work to pay for a collective
     checks.check_shapes(query, key, value)
     checks.check_options(attn_mask, *options, None)
@@ -93,6 +98,26 @@ def _by_batch(
         *checks.cast_operands(*pieces, mask), 0 if is_causal else None, 0.0, scale
     )
     return _join(result, dims, list(operands[0].shape), grid)
+
+
+def _over_split_keys(grid: Grid, operands: list[Tensor], mask: Any, scale: float | None) -> Tensor:
+    """One query of a decoder, whose encoder's keys stay where they are. Only scores travel."""
+    checks.check_shapes(*operands)
+    wanted = [replaced(grid.unsplit, 0, dim) for dim in (SHARED, POSITIONS, POSITIONS)]
+    query, key, value, _ = checks.cast_operands(*shards.take_all(operands, wanted, grid), None)
+    (batch, heads, _, width), size, name = query.shape, operands[1].size(POSITIONS), grid.groups[0]
+    grouped = query.reshape(batch, key.size(1), -1, width) * (
+        width**-0.5 if scale is None else scale
+    )
+    scores = gather_unpad(grouped @ key.mT, 3, size, name, grad="slice").view(batch, heads, 1, size)
+    if mask is not None:
+        mask = shards.whole(mask, grid)
+        scores = (
+            scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
+        )
+    wide = torch.promote_types(scores.dtype, torch.float32)
+    weights = names.safe_softmax(scores, 3, wide).to(value.dtype).view(*grouped.shape[:3], size)
+    return all_reduce(take_shard(weights, 3, name) @ value, name).view(batch, heads, 1, -1)
 
 
 def _by_positions(
