@@ -48,13 +48,15 @@ def memory() -> list[dict[str, Any]]:
 
 @torch.no_grad()
 def times(args: argparse.Namespace) -> None:
-    """The decoder has Stable Diffusion's shape, at a quarter of its width."""
     torch.manual_seed(0)
     ends = {
         f"{x}_block_types": (f"{y}coderBlock2D",) * 4
         for x, y in [("down", "DownEn"), ("up", "UpDe")]
     }
-    sizes: dict[str, Any] = {"block_out_channels": (32, 64, 128, 128), "sample_size": 192}
+    sizes: dict[str, Any] = {
+        "block_out_channels": [args.width * x for x in (1, 2, 4, 4)],
+        "sample_size": 192,
+    }
     vae: Any = AutoencoderKL(layers_per_block=2, **sizes, **ends).eval()
     tiled, latents = copy.deepcopy(vae), torch.randn(1, 4, args.height, 24)
     tiled.enable_tiling()
@@ -94,8 +96,9 @@ def report(args: argparse.Namespace, name: str, setup: str, rows: list[dict[str,
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--memory", action="store_true")
-    parser.add_argument("--height", type=int, default=49, help="of the latents")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--height", type=int, default=33, help="of the latents")
+    parser.add_argument("--width", type=int, default=128, help="the default is Stable Diffusion's")
+    parser.add_argument("--rounds", type=int, default=5)
     add_output_option(parser)
     args = parser.parse_args()
     if not args.memory:
