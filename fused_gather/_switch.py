@@ -7,7 +7,11 @@ from typing import NamedTuple
 import torch
 
 from fused_gather import _compiler, _patches
-from fused_gather._dtensor import from_local, guards, model_meshes, plans, rules, styles
+from fused_gather._dtensor import model_meshes
+from fused_gather._dtensor.keep_sharded import styles
+from fused_gather._dtensor.ops import planner, table
+from fused_gather._dtensor.redistribution import from_local
+from fused_gather._dtensor.tracing import guards
 from fused_gather._torch import names
 
 
@@ -67,13 +71,13 @@ def _switch_to(options: _Options | None) -> None:
         features = {"enable", *(name for name, is_on in options._asdict().items() if is_on)}
         names.require(*names.OF_DTENSOR)
         _patches.check(features)
-        rules.hide_from_dynamo()
+        table.hide_from_dynamo()
     if options != _options:
         if options is not None and options.keep_sharded:
             styles.warn_if_too_late()
         # Stock graphs have no guard that could notice the switch.
         torch.compiler.reset()
-        plans.forget_plans()
+        planner.forget_plans()
         guards.first_symbolic.clear()
     if options is None:
         model_meshes.clear()

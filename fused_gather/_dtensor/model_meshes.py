@@ -6,7 +6,7 @@ import sys
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from fused_gather._dtensor import plans
+from fused_gather._dtensor.ops import planner
 
 _meshes: set[DeviceMesh] = set()
 clear = _meshes.clear
@@ -15,7 +15,7 @@ clear = _meshes.clear
 def add(mesh: DeviceMesh) -> None:
     if mesh not in _meshes:
         _meshes.add(mesh)
-        plans.forget_plans()
+        planner.forget_plans()
 
 
 def has(mesh: DeviceMesh) -> bool:

@@ -1,7 +1,7 @@
 """What a DTensor's placements say of its shards, and DTensors made below autograd."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -188,3 +188,13 @@ def dims_by_stride(strides: Sequence[int]) -> list[int]:
     for dim in range(len(strides)):
         order.insert(sum([1 for other in order if strides[other] >= strides[dim]]), dim)
     return order
+
+
+def map_tensors(convert: Callable[[Tensor], Tensor], value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return convert(value)
+    if type(value) in (list, tuple):
+        return type(value)([map_tensors(convert, each) for each in value])
+    if isinstance(value, (list, tuple, dict)) and dtensors_in(value):
+        return names.pytree.tree_map_only(Tensor, convert, value)
+    return value

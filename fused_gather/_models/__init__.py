@@ -10,19 +10,17 @@ from torch.distributed.tensor import DTensor
 
 from fused_gather import _groups, _switch
 from fused_gather._dtensor import model_meshes
-from fused_gather._dtensor.scope import enter_in_forward, replace_scopes, scopes_of
-from fused_gather._models import (
-    adapters,
-    agreement,
-    experts,
-    modules,
-    pairing,
-    plans,
-    scope,
-    weights,
+from fused_gather._dtensor.keep_sharded.replicating import (
+    enter_in_forward,
+    replace_scopes,
+    scopes_of,
 )
-from fused_gather._models.adapters import scans, transformers
+from fused_gather._models import agreement, modules, scope, structure
+from fused_gather._models.adapters import diffusers, patches
+from fused_gather._models.adapters.transformers import experts, kinds, scans
+from fused_gather._models.adapters.transformers import models as transformers
 from fused_gather._models.engine.grid import Grid, are_two_dims
+from fused_gather._models.plans import inferring, reading, weights
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -49,7 +47,7 @@ def context_parallel(model: Model, mesh: DeviceMesh) -> Model:
         _refuse_split_weights(model)
     if grid.weights is None and transformers.is_split(model):
         raise ValueError(f"transformers has split this {type(model).__name__}; load it unsplit")
-    blocks = set(modules.blocks_of(model))
+    blocks = set(structure.blocks_of(model))
     if not blocks and not any(each.dim() >= 2 for each in model.parameters()):
         raise ValueError(
             f"{type(model).__name__} has no layer whose input could be split; pass a model with a "
@@ -60,17 +58,11 @@ def context_parallel(model: Model, mesh: DeviceMesh) -> Model:
 
     around = [each for each in model.modules() if not blocks.isdisjoint(each.modules())]
     # A method other than `forward`, such as a VAE's `decode`, calls these.
-    around += [model, *filter(modules.has_layers, model.children())]
-    # Diffusers' models join the text to the image, and cut them apart again.
-    is_joint = any(getattr(type(each), "_cp_plan", None) for each in around)
+    around += [model, *filter(structure.has_layers, model.children())]
     layers_of_experts = list(filter(experts.is_layer_of_experts, model.modules()))
-    of_images = {each for each in blocks or [model] if modules.is_convolutional(each)}
-    grid.joins_rows = (
-        is_joint
-        or bool(of_images)
-        or any(type(x).__module__.startswith("diffusers.") for x in around)
-    )
-    grid.flattens_rows, keywords = bool(layers_of_experts), ("encoder_hidden_states",) * is_joint
+    of_images = {each for each in blocks or [model] if structure.is_convolutional(each)}
+    grid.joins_rows = bool(of_images) or diffusers.holds_a_model(around)
+    grid.flattens_rows, keywords = bool(layers_of_experts), diffusers.further_sequences(around)
     roles: dict[nn.Module, modules.Role] = {
         each: functools.partial(modules.split_sequence, keywords, each not in of_images)
         for each in blocks
@@ -113,21 +105,21 @@ def tensor_parallel(model: Model, mesh: DeviceMesh, plan: Any = None) -> Model:
             )
     transformers.check_names_for_split_weights(model)
     if plan is None:
-        splits = pairing.completed(model, plans.of_model(model))
+        splits = inferring.completed(model, reading.of_model(model))
     else:
-        splits = plans.of_styles(model, plan)
-    split = plans.split_dims(splits, mesh.size())
+        splits = reading.of_styles(model, plan)
+    split = reading.split_dims(splits, mesh.size())
     if plan is None:
-        split = pairing.with_the_rest(model, split, mesh.size())
-        splits = pairing.unpaired(model, split) | splits
+        split = inferring.with_the_rest(model, split, mesh.size())
+        splits = inferring.unpaired(model, split) | splits
     if not (splits or split):
         raise ValueError(
             f"{type(model).__name__} holds no Linear, no Embedding and no other weight that could "
             "be split; pass a model that does, or call context_parallel"
         )
-    roles = plans.roles(model, splits, mesh.size())
-    grid.cuts_heads = grid.sequence is None and plans.cuts_heads(model, splits, mesh.size())
-    plans.report_whole_weights(model, split)
+    roles = reading.roles(model, splits, mesh.size())
+    grid.cuts_heads = grid.sequence is None and reading.cuts_heads(model, splits, mesh.size())
+    reading.report_whole_weights(model, split)
     dims: weights.Dims = dict.fromkeys(model.parameters()) | split
     del split  # so that each whole weight is freed once it is replaced
     _enable()
@@ -151,7 +143,7 @@ def _check(model: nn.Module, mesh: DeviceMesh, splits_weights: bool) -> Grid:
     if mesh.ndim != 1:
         raise ValueError(f"the mesh has {mesh.ndim} dims; pass one of them, as mesh[name]")
     _groups.name_of(mesh)  # raises outside the mesh
-    adapters.watch_imports()
+    patches.watch_imports()
     transformers.check_attention(model)
     experts.check_version(model)
     entries = [each for module in model.modules() for each in scopes_of(module)]
@@ -197,11 +189,11 @@ def _install(
     scans.give_plain_tensors(model)
     modules.hide_from_dynamo()
     model_meshes.add(grid.mesh)
-    turned = list(filter(transformers.is_transposed_linear, model.modules()))
+    turned = list(filter(kinds.is_transposed_linear, model.modules()))
     entries, roles = entries + turned, roles | dict.fromkeys(turned, transformers.run_as_linear)
     shared, common = scope.ModelScope(grid), agreement.Agreement(model, grid)
     earlier = {module: scopes_of(module)[0] for module in model.modules() if scopes_of(module)}
-    for module in filter(modules.has_forward, dict.fromkeys([*entries, *earlier])):
+    for module in filter(structure.has_forward, dict.fromkeys([*entries, *earlier])):
         own: list[Any] = [*(earlier[module].roles if module in earlier else ()), roles.get(module)]
         # The sequence is split before anything else is done to it.
         own = sorted(dict.fromkeys(filter(None, own)), key=modules.splits_sequence)

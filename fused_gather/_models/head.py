@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fused_gather._collectives.attention import dropout
-from fused_gather._models.rules import losses
+from fused_gather._models.rules import cross_entropy
 
 # The logits of one chunk.
 _MOST_LOGITS = 2**26
@@ -61,7 +61,7 @@ def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
 
 def _of_chunk(operands: list[Any], index: Tensor, steps: Any) -> tuple[Tensor, Tensor]:
     with torch.autocast(index.device.type, enabled=False):
-        return losses.sum_and_pick(apply(F.linear(*operands), steps).float(), index)
+        return cross_entropy.sum_and_pick(apply(F.linear(*operands), steps).float(), index)
 
 
 @torch.library.custom_op("fused_gather::_head_in_chunks", mutates_args=())

@@ -14,12 +14,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fused_gather._collectives.all_reduce import all_reduce
-from fused_gather._dtensor import fallback
+from fused_gather._dtensor.ops import fallback
 from fused_gather._models import head
 from fused_gather._models.engine import inputs, shards
 from fused_gather._models.engine.grid import Grid, replaced
 from fused_gather._models.engine.shards import SHARED
-from fused_gather._models.rules import losses, wholes
+from fused_gather._models.rules import cross_entropy, wholes
 from fused_gather._torch import compiler, names
 
 
@@ -172,11 +172,15 @@ def total_loss(recipe: Recipe, labels: Tensor, ignore_index: int, grid: Grid) ->
     hidden, labels = [shards.take(x, rows, grid).flatten(0, 1) for x in (hidden, labels)]
     weight, bias = [x if x is None else shards.take(x, classes, grid) for x in (weight, bias)]
     hidden, weight, bias = [_cast(each, recipe.dtype) for each in (hidden, weight, bias)]
-    index = losses.own_class(grid, axis, size, labels) if is_by_class else labels.clamp(0, size - 1)
+    index = (
+        cross_entropy.own_class(grid, axis, size, labels)
+        if is_by_class
+        else labels.clamp(0, size - 1)
+    )
     sums, picked = head.sum_and_pick(hidden, weight, bias, recipe.steps, index)
     if is_by_class:
-        picked = picked.masked_fill(~losses.is_own_class(grid, axis, size, labels), 0)
-    each_loss = losses.of_terms(grid, axis, sums, picked) if is_by_class else sums - picked
+        picked = picked.masked_fill(~cross_entropy.is_own_class(grid, axis, size, labels), 0)
+    each_loss = cross_entropy.of_terms(grid, axis, sums, picked) if is_by_class else sums - picked
     total = each_loss.masked_fill(labels == ignore_index, 0).sum()
     for each in grid.axes:
         total = all_reduce(total, grid.groups[each]) if rows[each] == 1 else total

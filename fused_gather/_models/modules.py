@@ -4,7 +4,7 @@ import collections
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -13,8 +13,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fused_gather import _patches, _switch
-from fused_gather._dtensor.scope import name_of_forward
+from fused_gather._dtensor.keep_sharded.replicating import name_of_forward
 from fused_gather._models import logits, saving, tally
+from fused_gather._models.adapters import peft
+from fused_gather._models.adapters.transformers import kinds
 from fused_gather._models.agreement import Agreement
 from fused_gather._models.engine import choice, columns, inputs, masks, outputs, shards, sums
 from fused_gather._models.engine.grid import Grid, is_long, replaced
@@ -148,10 +150,10 @@ def split_sequence(
             piece = piece.clone()  # so that the whole can be freed
         return shards.join(piece, dims, shards.lengths_of(state, dims), grid)
 
-    tables = kwargs.get("position_embeddings")
+    tables = kwargs.get(kinds.ROTATIONS)
     if type(tables) is tuple and not grid.uses_dtensor():
         with names.DisableTorchFunction():
-            kwargs["position_embeddings"] = tuple([_own_rows(each, grid) for each in tables])
+            kwargs[kinds.ROTATIONS] = tuple([_own_rows(each, grid) for each in tables])
     forward = functools.partial(sums.run_block, block, forward)
     return inputs.run_on_copies(split, keywords, forward, args, kwargs)
 
@@ -203,7 +205,7 @@ def _run_with_products(
     state = args[0] if args else kwargs.get("hidden_states", kwargs.get("x"))
     if isinstance(state, Tensor) and state.dim() >= 2:
         together = whole if _keeps_odd_heads_split(state, grid) else odd
-        found = [base_layer(getattr(module, name)) for name in together]
+        found = [peft.base_layer(getattr(module, name)) for name in together]
         if found := [each for each in found if _is_ready(each, state, grid)]:
             results = inputs.unseen(layers.multiply_together, grid, state, found)
             with _Products(state, found, results):
@@ -263,44 +265,6 @@ def gather_for_router(grid: Grid, _: Any, forward: Any, /, *args: Any, **kwargs:
         return shards.join(piece, dims, shards.lengths_of(state, dims), grid)
 
     return inputs.run_on_copies(gather, (), forward, args, kwargs)
-
-
-def blocks_of(module: nn.Module) -> Iterator[nn.Module]:
-    """The members of the outermost containers that are themselves made of layers."""
-    is_container = isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential)
-    for child in module.children():
-        if is_container and has_layers(child) and has_forward(child) and not _is_a_model(child):
-            yield child
-        else:
-            yield from blocks_of(child)
-
-
-def _is_a_model(module: nn.Module) -> bool:
-    """As a wrapper holds one: it takes tokens, and has blocks of its own."""
-    within = {each for block in blocks_of(module) for each in block.modules()}
-    return bool(within) and any(isinstance(x, nn.Embedding) for x in {*module.modules()} - within)
-
-
-def has_layers(module: nn.Module) -> bool:
-    return any("." in name for name, _ in module.named_parameters())
-
-
-def convolutions_in(module: nn.Module) -> list[Any]:
-    return [x for x in module.modules() if hasattr(x, "kernel_size") and hasattr(x, "groups")]
-
-
-def is_convolutional(module: nn.Module) -> bool:
-    has_linear = any(isinstance(each, nn.Linear) for each in module.modules())
-    return bool(convolutions_in(module)) and not has_linear
-
-
-def has_forward(module: nn.Module) -> bool:
-    return type(module).forward is not nn.Module.forward
-
-
-def base_layer(module: Any) -> Any:
-    """The layer itself, within peft's wrapper if it has one."""
-    return getattr(module, "base_layer", module)
 
 
 def hide_from_dynamo() -> None:

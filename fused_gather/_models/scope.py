@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from fused_gather._dtensor import functions as own_functions
 from fused_gather._dtensor import second_derivatives, specs
-from fused_gather._dtensor.scope import Scope, map_tensors
+from fused_gather._dtensor.keep_sharded import own_functions
+from fused_gather._dtensor.keep_sharded.replicating import Scope
+from fused_gather._dtensor.specs import map_tensors
 from fused_gather._models import rules, tally
 from fused_gather._models.engine import (
     choice,

@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fused_gather._dtensor import fallback, specs
+from fused_gather._dtensor import specs
+from fused_gather._dtensor.ops import fallback
 from fused_gather._models.engine import choice, shards
 from fused_gather._models.engine.grid import Grid
 from fused_gather._torch import names

@@ -7,23 +7,17 @@ import torch
 
 from fused_gather._compiler import hooks
 from fused_gather._compiler.safety import cache_key, exports, passes, schedule
-from fused_gather._dtensor import (
-    context_parallel,
-    copies,
-    disk_cache,
+from fused_gather._dtensor.aliases import gathered_views
+from fused_gather._dtensor.keep_sharded import styles
+from fused_gather._dtensor.ops import parameters, planner, scalars, sequences, table
+from fused_gather._dtensor.redistribution import (
     flattened,
     from_local,
-    guards,
     local_map,
-    parameters,
     placements,
-    plans,
-    rules,
-    scalars,
-    sequences,
-    shims,
-    styles,
+    unshard,
 )
+from fused_gather._dtensor.tracing import disk_cache, guards, shims
 from fused_gather._ops import anchors, deferred, replays
 from fused_gather._patches.changes import (
     Change,
@@ -108,7 +102,7 @@ PATCHES = [
         unused_outputs.give_them_gradients)),
 
     Patch("gathered_view", "stale_view", OnRead(
-        f"{_TENSOR}:DTensor._local_tensor", copies.refresh)),
+        f"{_TENSOR}:DTensor._local_tensor", gathered_views.refresh)),
     Patch("gather_batch", "rank_without_rows", Wrap(
         "torch.autograd:_engine_run_backward", "t_outputs, args, kwargs", anchors.add_to_inputs)),
     Patch("async_op", "pickled_result", Entries(
@@ -141,23 +135,23 @@ PATCHES = [
         flattened.tell_what_was_merged)),
     Patch("enable", "uneven_loss", Wrap(
         f"{_DISPATCHER}._propagate_op_sharding_dispatch_slow_path",
-        "self, op_call, args, kwargs, op_info, try_cache", rules.plan_or_run)),
+        "self, op_call, args, kwargs, op_info, try_cache", table.plan_or_run)),
     Patch("enable", "handled_ops", Wrap(
         "torch._library.simple_registry:GenericTorchDispatchRuleHolder.find",
-        "self, torch_dispatch_class", rules.find_dispatch_rule)),
+        "self, torch_dispatch_class", table.find_dispatch_rule)),
     Patch("enable", "lone_reader", Override(
         f"{_TENSOR}:DTensor.item",
         dict.fromkeys(scalars.METHODS, scalars.read_or_refuse) | {"data": parameters.set_data})),
     Patch("enable", "growing_batch", Wrap(
-        f"{_TENSOR}._ops.utils:is_tensor_shardable", "shape, spec, ...", plans.is_shardable),
+        f"{_TENSOR}._ops.utils:is_tensor_shardable", "shape, spec, ...", planner.is_shardable),
         saves="one graph for batches shorter and longer than the mesh"),
     Patch("enable", "cheapest_plan", Wrap(
-        f"{_TENSOR}._collective_utils:spec_to_bytes", "spec", plans.weigh_bytes),
+        f"{_TENSOR}._collective_utils:spec_to_bytes", "spec", planner.weigh_bytes),
         saves="one graph for short and long tensors"),
     *(Patch("enable", f"replicated_{op.overloadpacket.__name__}", Entries(
-        f"torch:ops.{op}.py_kernels", {_COMPOSITE: partial(rules.before_decomposing, op)},
+        f"torch:ops.{op}.py_kernels", {_COMPOSITE: partial(table.before_decomposing, op)},
         adds_keys=True), saves="multiplying a shard by a replicated weight without a gather")
-      for op in rules.COMPOSITES),
+      for op in table.COMPOSITES),
     Patch("enable", "local_gradient", Wrap(
         f"{_TENSOR}._api:_ToTorchTensor.backward", "ctx, grad_output",
         guards.keep_forward_strides)),
@@ -178,7 +172,7 @@ PATCHES = [
         local_map.keep_lengths)),
     Patch("enable", "unshard", Rebind(
         f"{_TENSOR}.experimental._context_parallel._attention:context_parallel_unshard",
-        "mesh, buffers, seq_dims, load_balancer", context_parallel.unshard)),
+        "mesh, buffers, seq_dims, load_balancer", unshard.unshard)),
     Patch("enable", "last_token", Wrap(
         f"{_TENSOR}._dtensor_spec:DTensorSpec._hash_impl", "self", shims.hash_symbolic_strides)),
     Patch("enable", "last_token_after_eager", Wrap(

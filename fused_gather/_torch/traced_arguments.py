@@ -15,7 +15,7 @@ def _dynamo(path: str) -> Any:
     return names.find(f"torch._dynamo.{path}")
 
 
-class Call:
+class Arguments:
     """From the `comptime` frame of a function with the locals `args` and `kwargs`. Within an object
     whose class fails `is_record`, numbers and strings are left out."""
 

@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fused_gather import context_parallel, gather_unpad, tensor_parallel
-from fused_gather._dtensor import fallback
+from fused_gather._dtensor.ops import fallback
 from tests.support.models import whole
 
 each_call = pytest.mark.parametrize("call", [context_parallel, tensor_parallel])

@@ -31,7 +31,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import fused_gather
-from fused_gather._dtensor.scope import Scope
+from fused_gather._dtensor.keep_sharded.replicating import Scope
 from tests.support.compiling import one_graph_after
 from tests.support.errors import assert_says, error_of
 from tests.support.models import assert_same_gradients, whole

@@ -1,6 +1,7 @@
 """When one of torch's private names moves, only the feature that needs it fails."""
 
 import ast
+import inspect
 import re
 import sys
 
@@ -80,6 +81,9 @@ def private_attributes():
                     own.add(node.attr)
                 elif owner not in ("self", "ops") and "_torch" not in path.parts:
                     read.add((owner, node.attr))
+            elif isinstance(node, ast.Constant) and re.fullmatch(r"_\w+", str(node.value)):
+                is_of_a_library = "adapters" in path.parts  # which name theirs in strings too
+                read |= {("", node.value)} if is_of_a_library else set()
             elif isinstance(node, ast.Call) and ast.unparse(node.func) == "getattr":
                 read.add(("", getattr(node.args[1], "value", "")))
     ours = re.compile("_fused_gather|__")
@@ -93,6 +97,8 @@ def private_attributes():
 def test_each_private_attribute_is_listed_and_exists(world):
     import accelerate
     import diffusers
+    import peft
+    import transformers
 
     with launched(world, is_alone=True):
         accelerator = accelerate.Accelerator(cpu=True)
@@ -115,6 +121,8 @@ def test_each_private_attribute_is_listed_and_exists(world):
         (sys, "_getframe"),
         (llama, "_tp_plan _device_mesh _is_distributed_loading_by_transformers"),
         (llama, "_get_static_cache_init_shape"),
+        (tiny("mixtral").model.layers[0].mlp.experts, "_is_expert_parallel _apply_gate"),
+        (llama.config, "_experts_implementation"),
         (accelerator, "_dataloaders"),
         (llama.config, "_attn_implementation"),
         (diffusers.FluxTransformer2DModel, "_cp_plan"),
@@ -130,5 +138,9 @@ def test_each_private_attribute_is_listed_and_exists(world):
         name for each, names in of_objects for name in names.split() if not hasattr(each, name)
     ]
     assert missing == [] and "_body" in SchedulerNode._compute_attrs.__code__.co_names
-    listed = {name for _, names in of_objects for name in names.split()} | {"_body"}
+    # These are there only once they are set, so their readers' sources must name them.
+    of_sources = {"_hf_tp_plan": peft.tuners.lora.model}
+    of_sources |= dict.fromkeys(("_loss_function", "_use_kernels"), transformers.modeling_utils)
+    assert all(name in inspect.getsource(each) for name, each in of_sources.items())
+    listed = {name for _, names in of_objects for name in names.split()} | {"_body", *of_sources}
     assert private_attributes() == listed, private_attributes() ^ listed

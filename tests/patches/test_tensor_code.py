@@ -12,7 +12,7 @@ from torch.distributed.tensor.experimental._attention import context_parallel_un
 from torch.testing import assert_close
 
 import fused_gather
-from fused_gather._dtensor.scope import Scope
+from fused_gather._dtensor.keep_sharded.replicating import Scope
 from tests.patches.test_ordinary_ops import ONE_PATH, check, check_one_graph
 from tests.support.errors import assert_says, error_of
 from tests.support.world import World, on_ranks

@@ -16,7 +16,7 @@ from fused_gather._torch import names
 
 _ASK_FOR_THE_DEVICE = (
     "fused_gather._collectives.attention",
-    "fused_gather._dtensor.randomness",
+    "fused_gather._dtensor.ops.randomness",
     "fused_gather._models.rules.pointwise",
 )
 calls = collections.Counter()

@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fused_gather
-from fused_gather._dtensor.scope import Scope
+from fused_gather._dtensor.keep_sharded.replicating import Scope
 from tests.support import inside
 from tests.support.world import World
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fused_gather import context_parallel
-from fused_gather._models import adapters
+from fused_gather._models.adapters import patches
 from tests.models import test_attention_kinds, test_masks, test_offloading
 from tests.models.families import Block
 from tests.support.errors import assert_group_works
@@ -122,10 +122,10 @@ SCENARIOS = {
 }
 
 
-@pytest.mark.parametrize("name", [each.name for each in adapters.PATCHES])
+@pytest.mark.parametrize("name", [each.name for each in patches.PATCHES])
 @on_ranks(2, paths=("staged",))
 def test_stock_fails_without_the_patch(world, tmp_path, name):
-    (change,) = [each for each in adapters.PATCHES if each.name == name]
+    (change,) = [each for each in patches.PATCHES if each.name == name]
     SCENARIOS[name](world, tmp_path)
     assert change.is_applied()
     change.undo()

@@ -10,7 +10,8 @@ import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 
 from fused_gather import context_parallel, disable
-from fused_gather._models import adapters, versions
+from fused_gather._models import adapters
+from fused_gather._models.adapters import versions
 from fused_gather._patches.changes import Wrap
 from tests.models.families import tiny
 from tests.models.test_sums import Sent

@@ -8,10 +8,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
-from fused_gather._models import holders
-from fused_gather._models.adapters import accelerate
+from fused_gather._models.adapters.accelerate import preparing
 from fused_gather._models.engine import shards
 from fused_gather._models.engine.shards import SHARED
+from fused_gather._models.plans import holders
 from fused_gather._models.training.replicas import Replicas, grid_of
 
 
@@ -37,7 +37,7 @@ def hash_weights(original: Callable[..., str], module: nn.Module) -> str:
 
 def score(original: Callable[..., Any], *args: Any) -> Any:
     """The fused head, which gets whole tensors. Each rank scores its share of the tokens."""
-    if (replicas := accelerate.active.get()) is None:
+    if (replicas := preparing.active.get()) is None:
         return original(*args)
     grid, count = replicas.grid, len(args[0])
     rows, shared = (0,) * len(grid.axes), (SHARED,) * len(grid.axes)
@@ -94,11 +94,11 @@ class Methods:
 
     def _precompute_ref_logps(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
         """The main process stores them beside the dataset, but each rank has its own in memory."""
-        with accelerate.posing_as(**{} if dataset.cache_files else {"process_index": 0}):
+        with preparing.posing_as(**{} if dataset.cache_files else {"process_index": 0}):
             return self._trls._precompute_ref_logps(dataset, *args, **kwargs)
 
     def compute_ref_log_probs(self, *args: Any, **kwargs: Any) -> Any:
-        with accelerate.among(self.replicas):
+        with preparing.among(self.replicas):
             return self._trls.compute_ref_log_probs(*args, **kwargs)
 
 

@@ -89,7 +89,7 @@ def _is_capturing(device_type: str) -> bool:
 def _check_when_run(frame: Any) -> None:
     """What the compiled function is given is checked before its graph, by the eager code. So the
     check adds no guard, and comes before any draw. What the graph computes is checked by an op."""
-    call = traced_arguments.Call(frame, inputs.is_record)
+    call = traced_arguments.Arguments(frame, inputs.is_record)
     agreement = call.value_of("self")
     agreement.note_meshes()
     call.run_before_graph(_check_given, "self", "module")

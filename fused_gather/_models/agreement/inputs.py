@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from fused_gather._models.adapters.transformers.kinds import is_cache
 from fused_gather._models.agreement.hosts import Hosts
 from fused_gather._torch import names
 
@@ -138,8 +139,7 @@ def _members_of(value: Any) -> list[tuple[str, Any]]:
         return [(f"[{index}]", each) for index, each in enumerate(members)]
     kinds = type(value).__mro__
     # Only checked calls fill a key-value cache, and reading it would cost as much as a step.
-    is_cache = any(kind.__module__ == "transformers.cache_utils" for kind in kinds)
-    if is_cache or isinstance(value, _HOLD_NO_INPUT):
+    if is_cache(value) or isinstance(value, _HOLD_NO_INPUT):
         return []
     slots = [name for kind in kinds for name in vars(kind).get("__slots__", ()) if name[0] != "_"]
     found = {name: getattr(value, name, None) for name in slots} | getattr(value, "__dict__", {})

@@ -7,8 +7,8 @@ from torch import Tensor, fx
 from torch.distributed.tensor import DTensor
 
 from fused_gather._collectives.attention import tiles
-from fused_gather._dtensor import fallback
-from fused_gather._dtensor.scope import map_tensors
+from fused_gather._dtensor.ops import fallback
+from fused_gather._dtensor.specs import map_tensors
 from fused_gather._torch import compiler, names
 
 

@@ -16,8 +16,9 @@ from fused_gather._chunk import has_shard_under
 from fused_gather._collectives.all_reduce import broadcast_gradients, sum_gradients, whole_of_terms
 from fused_gather._collectives.all_to_all import all_to_all_unpad
 from fused_gather._collectives.gather import gather_unpad, take_shard
-from fused_gather._dtensor import fallback, second_derivatives, specs
-from fused_gather._dtensor.scope import map_tensors
+from fused_gather._dtensor import second_derivatives, specs
+from fused_gather._dtensor.ops import fallback
+from fused_gather._dtensor.specs import map_tensors
 from fused_gather._models.engine import aliases, gradients, layouts, split, sums
 from fused_gather._models.engine.grid import Dims, Grid, fixed, placements_of, replaced
 from fused_gather._models.engine.layouts import Layout

@@ -12,7 +12,9 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from fused_gather._dtensor import guards, scalars, second_derivatives, specs
+from fused_gather._dtensor import second_derivatives, specs
+from fused_gather._dtensor.ops import scalars
+from fused_gather._dtensor.tracing import guards
 from fused_gather._models.engine.grid import Dims, Grid, placements_of
 from fused_gather._models.engine.layouts import Layout
 from fused_gather._native import native

@@ -20,8 +20,8 @@ from fused_gather._models.rules import (
     attention,
     autograd,
     convolutions,
+    cross_entropy,
     layers,
-    losses,
     norms,
     pointwise,
     products,
@@ -142,7 +142,7 @@ _RULES: list[tuple[list[Any], Rule]] = [
     ([torch.einsum], products.einsum),
     ([F.multi_head_attention_forward], attention.with_projections),
     ([F.scaled_dot_product_attention], attention.attend),
-    ([F.cross_entropy], losses.cross_entropy),
+    ([F.cross_entropy], cross_entropy.cross_entropy),
 
     (_CONVOLUTIONS[:3], convolutions.convolve),
     (_CONVOLUTIONS[3:], convolutions.convolve_transposed),

@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from fused_gather._collectives.own_draws import own_mask
 from fused_gather._dtensor import specs
-from fused_gather._models.engine import aliases, copies, layouts, shards, split
+from fused_gather._models.engine import aliases, layouts, refused_writes, shards, split
 from fused_gather._models.engine.grid import Dims, Grid
 from fused_gather._models.engine.layouts import Layout
 from fused_gather._models.engine.shards import SHARED
@@ -108,7 +108,7 @@ def write_otherwise(grid: Grid, function: Any, /, *args: Any, **kwargs: Any) -> 
     if not targets or any([type(each) is Split for each in targets]):
         return NotImplemented
     for each in targets:
-        copies.check_write(function, each)
+        refused_writes.check_write(function, each)
     return shards.by_dtensor(grid, function, args, kwargs)
 
 

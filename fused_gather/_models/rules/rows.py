@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from fused_gather._chunk import chunk_rows
 from fused_gather._dtensor import specs
-from fused_gather._models.engine import aliases, choice, copies, layouts, recuts, shards
+from fused_gather._models.engine import aliases, choice, layouts, recuts, refused_writes, shards
 from fused_gather._models.engine import split as splits
 from fused_gather._models.engine.grid import Dims, Grid, replaced
 from fused_gather._models.engine.layouts import Layout
@@ -65,7 +65,7 @@ def _view(
     if type(tensor) is not Split or grid.uses_dtensor():
         lengths = [None if dim is None else own_shape[dim] for dim in dims]
         result = shards.join(piece, dims, lengths, grid)
-        copies.note(tensor, result)
+        refused_writes.note(tensor, result)
         return result
     have, shape = tensor.dims, tensor.shape
 

@@ -10,7 +10,15 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from fused_gather._dtensor import specs
-from fused_gather._models.engine import aliases, choice, copies, gradients, layouts, shards, split
+from fused_gather._models.engine import (
+    aliases,
+    choice,
+    gradients,
+    layouts,
+    refused_writes,
+    shards,
+    split,
+)
 from fused_gather._models.engine.grid import Dims, Grid
 from fused_gather._models.engine.layouts import Layout
 from fused_gather._models.engine.split import Split
@@ -320,7 +328,7 @@ def as_strided(
         )
     result = wholes.run(grid, function, (input, size, stride, storage_offset), {})
     if type(input) is not Split:
-        copies.note(input, result)
+        refused_writes.note(input, result)
     return result
 
 

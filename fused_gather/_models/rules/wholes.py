@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from fused_gather._dtensor import specs
-from fused_gather._dtensor.scope import map_tensors
+from fused_gather._dtensor.specs import map_tensors
 from fused_gather._models.engine import aliases, inputs, layouts, shards, split
 from fused_gather._models.engine.grid import Grid
 from fused_gather._models.engine.split import Split

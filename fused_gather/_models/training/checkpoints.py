@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Replicate
 
-from fused_gather._models import weights
+from fused_gather._models.plans import weights
 
 
 def reshard(model: nn.Module) -> None:

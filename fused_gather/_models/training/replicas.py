@@ -6,7 +6,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
-from fused_gather._dtensor.scope import scopes_of
+from fused_gather._dtensor.keep_sharded.replicating import scopes_of
 from fused_gather._models.engine.grid import Grid
 
 # For each world, its groups by their members, since making one is slow and holds memory.

@@ -1,0 +1,1 @@
+"""Views that had to be gathered, and the writes that they share with their bases."""

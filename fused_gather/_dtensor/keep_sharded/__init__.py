@@ -1,0 +1,1 @@
+"""`enable(keep_sharded=True)`, under which a plain tensor counts as replicated."""

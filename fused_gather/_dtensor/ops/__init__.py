@@ -1,0 +1,1 @@
+"""Corrections to DTensor's ops. table.py lists them."""

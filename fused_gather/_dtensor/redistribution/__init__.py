@@ -1,0 +1,1 @@
+"""The ways between placements, with exact sizes."""

@@ -1,0 +1,1 @@
+"""What DTensor needs under `torch.compile`."""

@@ -1,0 +1,1 @@
+"""Which weights `tensor_parallel` splits, and how."""
