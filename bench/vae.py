@@ -25,24 +25,20 @@ RANKS = 8
 
 def memory() -> list[dict[str, Any]]:
     measure.join_fake_group(RANKS, RANKS // 2)
-    vae: Any = AutoencoderKLWan().to("cuda", torch.bfloat16).eval()
+    vae: Any = AutoencoderKLWan()
+    vae.to("cuda", torch.bfloat16).eval()
     latents = torch.zeros(1, 16, 21, 90, 160, dtype=torch.bfloat16, device="cuda")
-    rows = []
+    peaks, results = {}, []
     for name in ("unsplit", "context_parallel"):
-        results: list[torch.Tensor] = []
-        with torch.no_grad():
-            peak = measure.peak_bytes(
-                lambda x=results: x.append(vae.decode(latents).sample), "cuda"
-            )  # type: ignore[misc]
-        rows.append({"model": name, "peak": peak, "beside the result": peak - results[0].nbytes})
-        if name == "unsplit":
+        if name != "unsplit":
             fused_gather.context_parallel(vae, init_device_mesh("cuda", (RANKS,)))
-    share = rows[0]["beside the result"] / RANKS
+        with torch.no_grad():
+            peak = measure.peak_bytes(lambda: results.append(vae.decode(latents).sample), "cuda")
+        peaks[name] = (peak - results.pop().nbytes) / 2**20
     return [
-        {"model": row["model"]}
-        | {f"{key} MiB": f"{row[key] / 2**20:.0f}" for key in list(row)[1:]}
-        | {"to an eighth": f"{row['beside the result'] / share:.2f}x"}
-        for row in rows
+        {"model": name, "MiB beside the result": f"{peak:.0f}"}
+        | {"to an eighth": f"{RANKS * peak / peaks['unsplit']:.2f}x"}
+        for name, peak in peaks.items()
     ]
 
 
@@ -57,7 +53,8 @@ def times(args: argparse.Namespace) -> None:
         "block_out_channels": [args.width * x for x in (1, 2, 4, 4)],
         "sample_size": 192,
     }
-    vae: Any = AutoencoderKL(layers_per_block=2, **sizes, **ends).eval()
+    vae: Any = AutoencoderKL(layers_per_block=2, **sizes, **ends)
+    vae.eval()
     tiled, latents = copy.deepcopy(vae), torch.randn(1, 4, args.height, 24)
     tiled.enable_tiling()
     ours = fused_gather.context_parallel(copy.deepcopy(vae), init_device_mesh("cpu", (2,)))

@@ -17,7 +17,7 @@ _HEAD = """# Model families
 `make census` takes a training step of each model on 2 CPU ranks, at a tiny size, and compares the
 result and every gradient with the unsplit model's. `make census ARGS="--table docs/models.md"` then
 writes this page. A model is **split** if the busiest rank has at most 1.2x an even share of the
-arithmetic, and under `tensor_parallel` of the weights. For autoencoders and UNets the limit is 1.3x.
+arithmetic, and under `tensor_parallel` of the weights. Autoencoders and UNets may have 1.3x.
 
 | Kind | Checked | Split by `context_parallel` | Split by `tensor_parallel` | Wrong | Not checked |
 |---|---|---|---|---|---|

@@ -1,4 +1,4 @@
-"""Convolutions, pads, pools, resizes and norms on shards of an image, against torch's on the whole."""
+"""Convolutions, pads, pools, resizes and norms on shards, beside torch's on the whole image."""
 
 import functools
 import random

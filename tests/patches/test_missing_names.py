@@ -72,7 +72,11 @@ def private_attributes():
     """Those that our code reads from an object, and does not define itself."""
     read, own = set(), {"_asdict", "_fields", "_make", "_replace"}  # a named tuple's are public
     for path in ROOT.glob("fused_gather/**/*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        suffixes = {x for each in nodes if isinstance(each, ast.JoinedStr) for x in each.values}
+        cuts = [x for x in nodes if isinstance(x, ast.Call) and "removesuffix" in ast.dump(x.func)]
+        suffixes |= {x for each in cuts for x in each.args}
+        for node in (each for each in nodes if each not in suffixes):
             if isinstance(node, ast.FunctionDef):
                 own.add(node.name)
             elif isinstance(node, ast.Attribute):
@@ -98,7 +102,7 @@ def test_each_private_attribute_is_listed_and_exists(world):
     import accelerate
     import diffusers
     import peft
-    import transformers
+    import transformers.trainer
 
     with launched(world, is_alone=True):
         accelerator = accelerate.Accelerator(cpu=True)
@@ -141,6 +145,7 @@ def test_each_private_attribute_is_listed_and_exists(world):
     # These are there only once they are set, so their readers' sources must name them.
     of_sources = {"_hf_tp_plan": peft.tuners.lora.model}
     of_sources |= dict.fromkeys(("_loss_function", "_use_kernels"), transformers.modeling_utils)
+    of_sources |= {"_eval_dataloaders": transformers.trainer}
     assert all(name in inspect.getsource(each) for name, each in of_sources.items())
     listed = {name for _, names in of_objects for name in names.split()} | {"_body", *of_sources}
     assert private_attributes() == listed, private_attributes() ^ listed

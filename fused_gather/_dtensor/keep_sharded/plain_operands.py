@@ -1,4 +1,4 @@
-"""Plain tensors that meet a DTensor below autograd, where replicating.py's mode cannot convert them.
+"""Plain tensors that meet a DTensor below autograd, where a scope cannot convert them.
 
 Torch makes them within its composite ops and derivative formulas, such as `interpolate`'s indices.
 """

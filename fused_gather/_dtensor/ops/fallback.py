@@ -18,7 +18,7 @@ from fused_gather._torch import names
 
 _log = logging.getLogger("fused_gather")
 _logged: set[str] = set()
-_LIBRARIES = str(Path(torch.__file__).parent), str(Path(__file__).parents[1])
+_LIBRARIES = str(Path(torch.__file__).parent), str(Path(__file__).parents[2])
 
 
 def serves(op: Any) -> bool:

@@ -30,7 +30,7 @@ class Parameters:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._modules: list[nn.Module] = []
+        self._found_in: list[nn.Module] = []
         self._glance: Any = None
         self._found: Any = None
 
@@ -38,7 +38,7 @@ class Parameters:
         if self._take_a_glance() == self._glance:
             return False
         # FSDP2 swaps its parameters in each step.
-        self._modules = modules = [] if isinstance(self._model, FSDPModule) else [self._model]
+        self._found_in = modules = [] if isinstance(self._model, FSDPModule) else [self._model]
         for module in modules:
             children = [each for each in module._modules.values() if each is not None]
             modules += [each for each in children if not isinstance(each, FSDPModule)]
@@ -49,8 +49,8 @@ class Parameters:
 
     def _take_a_glance(self) -> Any:
         """It runs no Python for each module."""
-        held = [x for x in _values_of(self._modules, "_parameters") if x is not None]
-        ids = map(id, itertools.chain(held, _values_of(self._modules, "_modules")))
+        held = [x for x in _values_of(self._found_in, "_parameters") if x is not None]
+        ids = map(id, itertools.chain(held, _values_of(self._found_in, "_modules")))
         return type(self._model), [*ids], [*map(operator.attrgetter("shape"), held)]
 
 

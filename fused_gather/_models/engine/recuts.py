@@ -17,7 +17,7 @@ class Parts(NamedTuple):
 
     sizes: list[int]
 
-    def count(self, rank: int, num_ranks: int, start: int, stop: int) -> int:
+    def held(self, rank: int, num_ranks: int, start: int, stop: int) -> int:
         """How many of those rows that rank holds."""
         count: Any = 0
         offset = 0
@@ -45,7 +45,7 @@ class Lines(NamedTuple):
     size: int
     unit: int
 
-    def count(self, rank: int, num_ranks: int, start: int, stop: int) -> int:
+    def held(self, rank: int, num_ranks: int, start: int, stop: int) -> int:
         own, first = [x * self.unit for x in shard_extent(self.size, num_ranks, rank)]
         line = self.size * self.unit
         if torch.compiler.is_compiling():  # whose simplifier cannot take the closed form
@@ -73,10 +73,10 @@ class Recut:
         extents = [shard_extent(size, count, each) for each in range(count)]
         ends = [(start + first * unit, start + (first + rows) * unit) for rows, first in extents]
         self.rows, self.first = extents[rank][0] * unit, ends[rank][0]
-        self.sent = [pieces.count(rank, count, *ends[each]) for each in range(count)]
-        self.received = [pieces.count(each, count, *ends[rank]) for each in range(count)]
+        self.sent = [pieces.held(rank, count, *ends[each]) for each in range(count)]
+        self.received = [pieces.held(each, count, *ends[rank]) for each in range(count)]
         # Of this rank's rows, those before the start.
-        self.skipped = pieces.count(rank, count, 0, start)
+        self.skipped = pieces.held(rank, count, 0, start)
 
     def join(self, pieces: Tensor, dim: int) -> Tensor:
         arrived = self._send(pieces, dim, self.rows, self.sent, self.received)

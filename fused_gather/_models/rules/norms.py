@@ -97,8 +97,9 @@ def _moments_of(piece: Tensor, whole: Tensor, dims: Dims, grid: Grid) -> Tensor:
     mean, squares = _Moments.apply(flat := _by_channel(piece))
     moments = torch.stack([torch.full_like(mean, flat.size(2)), mean, squares])
     for axis in grid.axes:
-        if (dim := dims[axis]) in (0, 1):
-            moments = gather_unpad(moments, dim + 1, whole.size(dim), grid.groups[axis])
+        dim: Any = dims[axis]
+        if dim in (0, 1):
+            moments = gather_unpad(moments, dim + 1, whole.shape[dim], grid.groups[axis])
         elif dim is not None:
             by_rank = gather_unpad(moments[:, None], 1, grid.size(axis), grid.groups[axis])
             moments = _combine(by_rank, 1)
@@ -130,8 +131,9 @@ def _normalize(
     shift = torch.zeros_like(mean) if bias is None else taken[-1].to(mean.dtype).expand_as(mean)
     terms = torch.stack([mean, scale.to(mean.dtype), shift])
     for axis in grid.axes:
-        if (dim := dims[axis]) in (0, 1):
-            rows, start = grid.extent(axis, whole.size(dim))
+        dim: Any = dims[axis]
+        if dim in (0, 1):
+            rows, start = grid.extent(axis, whole.shape[dim])
             terms = terms.narrow(dim + 1, start, rows)
     result = _Affine.apply(piece, *terms.contiguous())
     return shards.join(result, dims, shards.lengths_of(whole, dims), grid)

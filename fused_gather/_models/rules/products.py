@@ -98,7 +98,8 @@ def _contract(
     labels: Sequence[Labels],
     result: Labels,
 ) -> Any:
-    pairs, sizes = list(zip(operands, labels, strict=True)), {}
+    pairs = list(zip(operands, labels, strict=True))
+    sizes: dict[Any, int] = {}
     for each, own in pairs:
         for label, length in zip(own, each.shape, strict=True):
             if label not in sizes or sizes[label] == 1:

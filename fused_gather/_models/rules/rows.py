@@ -59,7 +59,7 @@ def _view(
     ways: tuple[Convert, Convert],
     piece: Tensor | None = None,
 ) -> Tensor:
-    """One of the `ways` gives the view's piece from the tensor's, and one the view from the whole."""
+    """The `ways` give the view's piece from the tensor's, and the view from the whole."""
     (move, of_whole), (dims, own_shape, _) = ways, layout
     piece = move(shards.take(tensor, taken, grid)) if piece is None else piece
     if type(tensor) is not Split or grid.uses_dtensor():

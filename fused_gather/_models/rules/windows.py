@@ -48,7 +48,8 @@ def fetch(
 ) -> tuple[Tensor, dict[int, Window]]:
     windows = {}
     for axis in grid.axes:
-        if (dim := dims[axis]) not in sizes:
+        dim: Any = dims[axis]
+        if dim not in sizes:
             continue
         bounds: list[int] = []
         for rank in range(grid.size(axis)):
@@ -58,7 +59,9 @@ def fetch(
             bounds += source(dim, first, first + rows)
             if rank == grid.rank([axis]):
                 windows[dim] = Window(first, rows, bounds[-2])
-        piece = halos.fetch(piece, dim, like.size(dim), bounds, *padding, grid.groups[axis])
+        piece = halos.fetch(
+            piece, dim, like.shape[dim], bounds, padding[0], padding[1], grid.groups[axis]
+        )
     return piece, windows
 
 

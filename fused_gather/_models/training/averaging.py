@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from fused_gather._models import modules
+from fused_gather._models import structure
 from fused_gather._models.engine import sums
 from fused_gather._models.training.replicas import Replicas
 from fused_gather._torch import fsdp, names
@@ -174,7 +174,7 @@ def _buckets_of(model: nn.Module, replicas: Replicas) -> list[list[Tensor]]:
                 "a mesh with all replicas, of two dims if they are to hold the same shards"
             )
     seen = fsdp.ids_of_parameters(units)
-    blocks, buckets = set(modules.blocks_of(model)), []
+    blocks, buckets = set(structure.blocks_of(model)), []
     for name, module in model.named_modules():
         found = [x for x in module.parameters(recurse=module in blocks) if id(x) not in seen]
         seen.update(map(id, found))
