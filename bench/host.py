@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
 
 import fused_gather
 from bench import measure
@@ -27,13 +28,15 @@ def _fastest(contenders: Mapping[str, Callable[[], object]], calls: int) -> dict
 
 
 def calls(num_ranks: int = 8) -> list[Result]:
-    measure.join_fake_group(num_ranks)
+    measure.join_fake_group(num_ranks, num_ranks - 1)  # whose shard is short at an uneven size
     shard, output = torch.ones(2, 1, 8), torch.empty(2 * num_ranks, 1, 8)
-    leaf = shard.clone().requires_grad_()
+    leaf, mesh = shard.clone().requires_grad_(), init_device_mesh("cpu", (num_ranks,))
     contenders: dict[str, Callable[[], Any]] = {
         "all_gather_into_tensor": lambda: dist.all_gather_into_tensor(output, shard),
         "gather_unpad": lambda: fused_gather.gather_unpad(shard, 1, num_ranks),
         "with a gradient": lambda: fused_gather.gather_unpad(leaf, 1, num_ranks),
+        "uneven": lambda: fused_gather.gather_unpad(shard, 1, 2 * num_ranks - 1),
+        "uneven, on a mesh": lambda: fused_gather.gather_unpad(shard, 1, 2 * num_ranks - 1, mesh),
     }
     times = _fastest(contenders, calls=1000)
     is_right = contenders["with a gradient"]().shape == (2, num_ranks, 8)

@@ -11,6 +11,7 @@ import contextlib
 import gc
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -36,6 +37,12 @@ CASES = [
     ("ours", 1_048_576, "plain", True),
     ("accelerate", 1_048_576, "plain", True),
 ]
+# Each line of the chart: whose split it is, whether checkpoints go to the host, and its lengths.
+LINES = {
+    "FSDP2 alone": ("none", False, (8_191, 65_535, 131_071)),
+    "context_parallel": ("ours", False, (8_191, 262_143, 524_287, 1_048_573)),
+    "context_parallel, offloading": ("ours", True, (8_191, 262_143, 524_287, 1_048_573)),
+}
 
 
 @contextlib.contextmanager
@@ -51,21 +58,25 @@ def masks_from_the_host(positions: Any, padding: Any) -> Iterator[None]:
         yield
 
 
-def by_accelerate(model: Any, mesh: Any, tokens: torch.Tensor) -> None:
-    from accelerate.big_modeling import _attach_context_parallel_hooks
-    from torch.distributed.tensor.experimental import context_parallel
+def with_chunked_loss(model: Any) -> Any:
     from trl.kernels.chunked_logprob import ChunkedLogProbFunction
     from trl.trainer.utils import _CHUNKED_LOGPROB_CHUNK_SIZE
 
-    _attach_context_parallel_hooks(model)
-    buffers = [tokens.clone(), torch.arange(tokens.size(1), device="cuda")[None]]
-
-    def loss(input_ids: Any, position_ids: Any) -> Any:
+    def loss(input_ids: Any, position_ids: Any = None) -> Any:
         hidden = model.model(input_ids, position_ids=position_ids)[0][0]
         operands = hidden, model.lm_head.weight, None, input_ids[0]
         return ChunkedLogProbFunction.apply(*operands, 1.0, _CHUNKED_LOGPROB_CHUNK_SIZE)[0]
 
     model.forward = loss
+    return model
+
+
+def by_accelerate(model: Any, mesh: Any, tokens: torch.Tensor) -> None:
+    from accelerate.big_modeling import _attach_context_parallel_hooks
+    from torch.distributed.tensor.experimental import context_parallel
+
+    _attach_context_parallel_hooks(with_chunked_loss(model))
+    buffers = [tokens.clone(), torch.arange(tokens.size(1), device="cuda")[None]]
     with context_parallel(
         mesh, buffers=buffers, buffer_seq_dims=[1, 1], no_restore_buffers=set(buffers)
     ):
@@ -91,21 +102,41 @@ def peak(whose: str, length: int, batch: str, offload: bool, depth: int) -> floa
     with masks_from_the_host(positions, padding):
         if whose == "ours":
             model(input_ids=tokens, labels=tokens, skip_logits=True).loss.backward()
-        else:
+        elif whose == "accelerate":
             by_accelerate(model, mesh, tokens)
+        else:
+            with_chunked_loss(model)(tokens).sum().backward()
     fused_gather.disable()
     return (torch.cuda.max_memory_allocated() - before) / 2**30
+
+
+def draw_chart(path: Path, depth: int) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((7, 3.2), layout="constrained")
+    axes = figure.subplots()
+    for label, (whose, offload, lengths) in LINES.items():
+        peaks = [peak(whose, length, "plain", offload, depth) for length in lengths]
+        progress(f"{label}: {dict(zip(lengths, peaks, strict=True))}")
+        axes.plot([length / 1000 for length in lengths], peaks, marker="o", label=label)
+    axes.set(xlabel="Thousands of tokens in one sequence", ylabel="Peak GiB on a rank", ylim=0)
+    axes.set_title(f"A training step of Llama 3 8B, {depth} blocks, on {RANKS} ranks", fontsize=10)
+    axes.legend(loc="lower right")
+    figure.savefig(path, dpi=100)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--blocks", type=int, default=32)
     parser.add_argument("--cases", type=int, nargs="*", help="by their numbers, from 0")
+    parser.add_argument("--chart", type=Path, help="draws memory against length there instead")
     add_output_option(parser)
     args = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("there is no CUDA device; put `python -m tests.stand_in` in front")
     measure.join_fake_group(RANKS)
+    if args.chart:
+        return draw_chart(args.chart, args.blocks)
     rows: list[dict[str, Any]] = []
     for whose, length, batch, offload in [CASES[x] for x in args.cases] if args.cases else CASES:
         found = peak(whose, length, batch, offload, args.blocks)

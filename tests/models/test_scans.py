@@ -88,8 +88,6 @@ def test_a_rank_computes_and_keeps_its_share(world, call):
                 kept = kept_by(model, text(1, 251) | {"use_cache": False})
             figures.append(torch.tensor([count.total, kept]))
         shares[family] = (world.size * figures[0] / figures[1]).tolist()
-    if world.rank == 0:
-        print(world, call.__name__, [max(each) for each in zip(*shares.values(), strict=True)])
     assert all(x <= 1.2 and kept <= 1.4 for x, kept in shares.values()), shares
 
 

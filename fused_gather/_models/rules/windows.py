@@ -59,9 +59,8 @@ def fetch(
             bounds += source(dim, first, first + rows)
             if rank == grid.rank([axis]):
                 windows[dim] = Window(first, rows, bounds[-2])
-        piece = halos.fetch(
-            piece, dim, like.shape[dim], bounds, padding[0], padding[1], grid.groups[axis]
-        )
+        mode, value = padding
+        piece = halos.fetch(piece, dim, like.shape[dim], bounds, mode, value, grid.groups[axis])
     return piece, windows
 
 
