@@ -7,10 +7,12 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
 
 import fused_gather
+from bench.measure import join_fake_group
 from fused_gather import context_parallel, tensor_parallel
 from fused_gather._models.scope import active_grid
 from tests.models.families import both, check_step, collectives_of_a_block, each_call, text, tiny
@@ -19,7 +21,7 @@ from tests.models.test_two_dims import split
 from tests.support.counting import Arithmetic, kept_by
 from tests.support.errors import error_of
 from tests.support.ranks import Ranks
-from tests.support.world import World, on_ranks
+from tests.support.world import World, needs_stand_in, on_ranks
 
 PATHS = "staged", "cuda"
 _LINEAR = {"layer_types": ["linear_attention", "full_attention"]}
@@ -158,7 +160,7 @@ def _install_kernels(called):
 
     def make(package, name):
         def kernel(*args, **kwargs):
-            called.add(name)
+            called[name] = args[0].shape
             for each in (*args, *kwargs.values()):
                 assert not isinstance(each, DTensor), f"{name} got a null pointer"
             _check_operands(name, args, kwargs)
@@ -177,7 +179,7 @@ def _install_kernels(called):
 
 
 def _with_kernels():
-    world, called = World(2, "staged"), set()
+    world, called = World(2, "staged"), {}
     _install_kernels(called)
     for family in ("qwen3_next", "granitemoehybrid"):
         for call in (context_parallel, tensor_parallel):
@@ -189,7 +191,7 @@ def _with_kernels():
             ours = check_step(model.eval(), unsharded.eval(), text(1, 13) | packed)[0]
             assert (ours.loss - model(**text(1, 13)).loss).abs() > 1e-3
             check_generation((model, unsharded), text(2, 7)["input_ids"])
-    assert called == {name for names in KERNELS.values() for name in names}
+    assert called.keys() == {name for names in KERNELS.values() for name in names}
 
     layer = type(sys.modules[type(model).__module__].causal_conv1d_fn)
     patched = layer.forward
@@ -207,3 +209,25 @@ def test_kernels_get_plain_tensors():
     """On new ranks, since transformers looks for the packages when it imports a family."""
     with Ranks(2) as ranks:
         ranks.run(_with_kernels, environment=World(2, "staged").environment)
+
+
+def _with_kernels_on_a_gpu():
+    join_fake_group(4, 3)
+    mesh, tokens, called = init_device_mesh("cuda", (4,)), torch.zeros(1, 37).long().cuda(), {}
+    _install_kernels(called)
+    for call in (context_parallel, tensor_parallel):
+        for family, kernel, heads in [
+            ("qwen3_5_text", "chunk_gated_delta_rule", 4),
+            ("bamba", "mamba_chunk_scan_combined", 8),
+        ]:
+            called.clear()
+            model = call(hybrid(family).cuda(), mesh)
+            model(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
+            assert called[kernel][:3] == (1, 37, heads // 4), called
+
+
+@pytest.mark.slow
+@needs_stand_in
+def test_kernels_get_their_heads_on_the_stand_in():
+    with Ranks(1, "stand-in") as ranks:
+        ranks.run(_with_kernels_on_a_gpu, environment=World(1, "stand-in").environment)
