@@ -9,6 +9,7 @@ import torch
 
 from tests.support.programs import ROOT, output_of, torchrun
 from tests.support.world import on_ranks
+from tests.trainers.runs import launched
 
 PAGES = [
     path
@@ -62,5 +63,6 @@ def test_benchmarks_check_and_report_their_results(arguments, stems, tmp_path):
 def test_the_docs_samples(world, page):
     """A page's samples continue each other, and assert what they show."""
     names = {}
-    for sample in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
-        exec(compile(sample, str(page), "exec"), names)
+    with launched(world):
+        for sample in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+            exec(compile(sample, str(page), "exec"), names)
