@@ -113,7 +113,7 @@ def test_a_model_of_each_kind_is_split(world, call):
 @on_ranks(2, paths=("staged",))
 def test_a_slice_of_the_census(world):
     """It moves with the commit, and raises for a model that is wrong."""
-    names = list(cases.kinds())
+    names = [x for x in cases.kinds() if not x.startswith("seamless")]  # 8 GB on each rank
     random.Random(seed_of_the_commit()).shuffle(names)
     verdicts = []
     while len(verdicts) < 24:
