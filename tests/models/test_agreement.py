@@ -234,8 +234,12 @@ def test_wav2vec2_masks_by_numpy(world):
     sizes = {"conv_dim": (8, 8), "conv_stride": (2, 2), "conv_kernel": (3, 3)}
     options = {"mask_time_prob": 0.4, "mask_time_length": 2, "num_conv_pos_embeddings": 4}
     base = tiny("wav2vec2", head="ForCTC", num_conv_pos_embedding_groups=2, **sizes, **options)
-    model, unsharded = both(world, context_parallel, base.train())
-    inputs = {"input_values": world.data(2, 90), "labels": text(2, 3, world.device)["labels"]}
+    # The gradient of the keys' bias is only rounding.
+    model, unsharded = both(world, context_parallel, base.train().double())
+    inputs = {
+        "input_values": world.data(2, 90).double(),
+        "labels": text(2, 3, world.device)["labels"],
+    }
     for each, seed in [(model, world.rank), (unsharded, 0)]:
         each.register_forward_pre_hook(lambda *_, seed=seed: np.random.seed(seed))
     check_step(model, unsharded, inputs)

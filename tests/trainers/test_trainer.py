@@ -10,8 +10,7 @@ import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 
 from fused_gather import context_parallel, disable
-from fused_gather._models import adapters
-from fused_gather._models.adapters import versions
+from fused_gather._models.adapters import patches, versions
 from fused_gather._patches.changes import Wrap
 from tests.models.families import tiny
 from tests.models.test_sums import Sent
@@ -379,7 +378,7 @@ def test_a_library_whose_function_has_changed_is_refused_only_when_it_is_used(wo
 
     change = Wrap("transformers.trainer:Trainer.evaluate", "self, other", print)
     with launched(world), mock.patch.object(versions, "unpatched", []):
-        adapters._add(change, transformers)
+        patches._add(change, transformers)
         make(world, tmp_path, llama())
         with pytest.raises(NotImplementedError, match=r"Trainer\.evaluate is not as a split model"):
             make(world, tmp_path, context_parallel(llama(), world.mesh))

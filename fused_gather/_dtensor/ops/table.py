@@ -110,6 +110,7 @@ RULES = [
     Rule("list_of_terms", lists.takes_lists, lists.writes_to_terms, lists.run_in_turn),
     Rule("filled_sum", writes.FILLS, writes.is_to_partial_sum, writes.fill_partial_sum),
     Rule("merged_length", _VIEWS, views.merges_symbolic_length, fallback.run_whole, since=(2, 12)),
+    Rule("view_beside_a_length", _VIEWS, views.leaves_shards_whole, views.keep_shards),
     Rule("complex_pieces", views.COMPLEX, views.is_of_pieces, fallback.run_whole, since=(2, 12)),
     Rule("whole_slice", views.SLICES, views.is_whole_slice, views.skip_slice),
     Rule("uneven_mean", {aten.mean.default, aten.mean.dim}, reductions.is_uneven,

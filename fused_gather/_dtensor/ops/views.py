@@ -36,12 +36,43 @@ def _dims_after(tensor: DTensor, dim: int, shape: Any) -> list[int]:
     return [d for d in dims if names.statically_known_true(math.prod(shape[:d]) == numel)]
 
 
+def _places(tensor: DTensor, shape: Any) -> dict[int, int]:
+    """Where in the shape each sharded dim is found whole."""
+    places: dict[int, int] = {}
+    for dim in specs.splits_of(tensor):
+        starts = _dims_after(tensor, dim, shape)
+        same = [d for d in starts if names.statically_known_true(shape[d] == tensor.size(dim))]
+        if same and same[0] not in places.values():
+            places[dim] = same[0]
+    return places
+
+
 def merges_symbolic_length(call: OpCall) -> bool:
     """No placement describes one that is merged into an earlier dim."""
     tensor, meta = call.args[0], _meta_of_view(call)
     return meta is not None and any(
         names.is_symbolic(tensor.size(dim)) and not _dims_after(tensor, dim, meta.shape)
         for dim in specs.splits_of(tensor)
+    )
+
+
+def leaves_shards_whole(call: OpCall) -> bool:
+    """Torch's plan for a view guards on lengths that it need not know."""
+    tensor, meta = call.args[0], _meta_of_view(call)
+    return meta is not None and len(_places(tensor, meta.shape)) == len(specs.splits_of(tensor))
+
+
+def keep_shards(call: OpCall) -> Any:
+    tensor, meta = call.args[0], _meta_of_view(call)
+    places, local_shape = _places(tensor, meta.shape), list(meta.shape)
+    for dim, place in places.items():
+        local_shape[place] = tensor._local_tensor.size(dim)
+    placements = [Shard(places[p.dim]) if p.is_shard() else p for p in tensor.placements]
+    return names.OutputSharding(
+        names.DTensorSpec(tensor.device_mesh, tuple(placements), meta),
+        names.OpSchema(call.op, (tensor._spec, local_shape), {}),
+        needs_redistribute=True,
+        use_val_from_redistribute_schema=True,
     )
 
 

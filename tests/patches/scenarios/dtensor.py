@@ -69,6 +69,18 @@ def local_gradient(world):
     _one_graph(world, function, Partial())
 
 
+def whole_gradient(world):
+    class Gathers(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.full_tensor())
+        backward = staticmethod(lambda ctx, grad: grad)
+
+    mesh, leaf = world.mesh, world.data(2, 3).requires_grad_()
+    fused_gather.context_parallel(torch.nn.Linear(3, 3), mesh)
+    grad = world.data(2 * world.size, 3, seed=1)
+    Gathers.apply(DTensor.from_local(leaf, mesh, [Shard(0)])).backward(grad)
+    assert torch.equal(leaf.grad, world.shard(grad, 0))
+
+
 def sequence_attention(world):
     x = placed(world, world.data(1, 3, 5, 8), Shard(2))
     F.scaled_dot_product_attention(x, x, x)  # planning is slow while calls are counted

@@ -382,6 +382,17 @@ def grouped_heads(put):
     return F.scaled_dot_product_attention(query, key, key, enable_gqa=True)
 
 
+def view_beside_a_length(put):
+    weight, results = put(data(6, 4)), []
+    run = torch.compile(lambda x: F.linear(x, weight), backend="aot_eager", fullgraph=True)
+    for length in (20, 21, 5, 6):
+        x = put(data(length, 3, 4), WHOLE).requires_grad_()
+        torch._dynamo.maybe_mark_dynamic(x, 0)
+        with torch._dynamo.config.patch(error_on_recompile=bool(results)):
+            results.append(run(x))
+    return results
+
+
 def draw_from_values(put):
     return torch.bernoulli(put(data().sigmoid()))
 
