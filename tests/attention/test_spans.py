@@ -133,6 +133,7 @@ def test_no_tensor_is_of_length_by_length_and_hidden_blocks_are_skipped(world, h
     assert many < one / 10
 
 
+@pytest.mark.slow
 @pytest.mark.core
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 @on_ranks(2, paths=PATHS)

@@ -108,6 +108,7 @@ class Backends(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
+@pytest.mark.slow
 @pytest.mark.core
 @on_the_stand_in
 def test_each_piece_gets_the_backend_of_the_unsplit_call(world):

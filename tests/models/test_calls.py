@@ -282,6 +282,7 @@ def test_longformer(world, call):
         check_step(*models, text(batch, 13))
 
 
+@pytest.mark.slow
 @each_call
 @on_ranks(2, paths=("staged",))
 def test_new_lengths_keep_no_memory(world, call):

@@ -101,6 +101,7 @@ def test_other_layouts(world, call, make):
     assert totals[0] <= 0.55 * totals[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("call", cases.CALLS)
 @on_ranks(2, paths=("staged",))
 def test_a_model_of_each_kind_is_split(world, call):

@@ -75,6 +75,7 @@ def test_padding_and_packing(world, call, family, heads, options):
         check(models, inputs, name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_reentrant", [False, True])
 @on_ranks(4, paths=PATHS)
 def test_under_both_calls_with_checkpoints(world, is_reentrant):

@@ -30,6 +30,7 @@ def test_values(world):
             assert not log, (heads, log)
 
 
+@pytest.mark.variant
 @pytest.mark.slow
 @on_ranks(3, paths=PATHS)
 def test_one_graph_with_a_rank_that_holds_no_key_head(world):
@@ -76,6 +77,7 @@ def sent_by_a_block(heads, rank):
     return totals[1] - totals[0]
 
 
+@pytest.mark.slow
 def test_it_sends_little_more_than_padded_heads():
     ours, padded = [sent_by_a_block((28, 4), x) for x in range(8)], sent_by_a_block((32, 8), 0)
     assert padded > 8 * 64 * 224 * 7 / 8 and sum(ours) / 8 <= 1.15 * padded

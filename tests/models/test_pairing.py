@@ -28,6 +28,7 @@ USUAL = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", USUAL)
 @on_ranks(2, paths=("staged",))
 def test_a_block_sends_no_more_than_under_the_usual_plan(world, family):

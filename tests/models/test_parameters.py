@@ -135,6 +135,7 @@ def _adafactors():
     ]
 
 
+@pytest.mark.slow
 @core
 @on_ranks(2, slow=(4,), paths=PATHS)
 def test_adafactor(world):

@@ -41,7 +41,13 @@ def failures_of(scenario, rules, seconds):
     return list(filter(None, found))
 
 
-@pytest.mark.parametrize("name", [rule.test for rule in table.RULES])
+# Torch takes half a minute to plan the CPU's attention.
+MARKS = dict.fromkeys(["missing_ring", "attention_in_inference"], pytest.mark.variant)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x.test, marks=MARKS.get(x.test, ())) for x in table.RULES]
+)
 @on_ranks(2, paths=("staged",))
 def test_it_fails_without_the_rule(world, name):
     (rule,) = [each for each in table.RULES if each.test == name]

@@ -122,6 +122,7 @@ SCENARIOS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [each.name for each in patches.PATCHES])
 @on_ranks(2, paths=("staged",))
 def test_stock_fails_without_the_patch(world, tmp_path, name):

@@ -18,6 +18,7 @@ from fused_gather._dtensor import model_meshes
 from fused_gather._dtensor.ops import planner
 from tests.models.families import collectives_of
 from tests.support.compiling import one_graph_after
+from tests.support.gpu_kernels import cudnn_on_the_cpu
 from tests.support.models import whole
 from tests.support.world import random_tensor
 
@@ -379,7 +380,12 @@ def no_plan(put):
 
 def grouped_heads(put):
     query, key = put(data(1, 6, 5, 4), COLUMNS), put(data(1, 3, 5, 4), COLUMNS)
-    return F.scaled_dot_product_attention(query, key, key, enable_gqa=True)
+    with cudnn_on_the_cpu([]):  # torch splits heads only for the GPU's kernels
+        result = aten._scaled_dot_product_cudnn_attention(query, key, key, None, True)[0]
+    if put.mesh is not None:  # with no gather, which would wait for a rank that has raised
+        query, key = data(1, 6, 5, 4), data(1, 3, 5, 4).repeat_interleave(2, 1)
+        own = F.scaled_dot_product_attention(query, key, key).chunk(2, 1)[put.mesh.get_local_rank()]
+        torch.testing.assert_close(result.to_local(), own)
 
 
 def view_beside_a_length(put):
