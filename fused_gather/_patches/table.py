@@ -158,7 +158,7 @@ PATCHES = [
         guards.keep_forward_strides)),
     Patch("enable", "whole_gradient", Wrap(
         f"{_TENSOR}._api:_FromTorchTensor.backward", "ctx, grad_output",
-        model_meshes.take_whole_gradient)),
+        model_meshes.take_whole_gradient), before=(2, 16)),
     Patch("enable", "sequence_attention", Registration(
         "torch:ops.aten.scaled_dot_product_attention", sequences.register),
         saves="attention on sequence shards without a gather"),

@@ -14,7 +14,8 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, make
 from torch.testing import assert_close
 
 import fused_gather
-from tests.models.families import collectives_of
+from tests.models.families import Block, collectives_of
+from tests.models.test_gradients import Atomics
 from tests.support.compiling import Recorder, calls, one_graph_after
 from tests.support.models import check_reference_step, reference_models
 from tests.support.world import placed
@@ -70,15 +71,13 @@ def local_gradient(world):
 
 
 def whole_gradient(world):
-    class Gathers(torch.autograd.Function):
-        forward = staticmethod(lambda ctx, x: x.full_tensor())
-        backward = staticmethod(lambda ctx, grad: grad)
+    model = fused_gather.context_parallel(nn.Sequential(Block(), Block(_atomics)), world.mesh)
+    torch.compile(model, backend="aot_eager", fullgraph=True)(world.data(2, 7, 4)).sum().backward()
+    assert all(each.grad is not None for each in model[0].parameters())
 
-    mesh, leaf = world.mesh, world.data(2, 3).requires_grad_()
-    fused_gather.context_parallel(torch.nn.Linear(3, 3), mesh)
-    grad = world.data(2 * world.size, 3, seed=1)
-    Gathers.apply(DTensor.from_local(leaf, mesh, [Shard(0)])).backward(grad)
-    assert torch.equal(leaf.grad, world.shard(grad, 0))
+
+def _atomics(_, x):
+    return Atomics.apply(x)
 
 
 def sequence_attention(world):
