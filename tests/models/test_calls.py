@@ -306,12 +306,14 @@ def test_new_lengths_keep_no_memory(world, call):
 def test_a_step_leaves_no_tensor_to_the_garbage_collector(world, call):
     model, _ = both(world, call, tiny("llama", (9, 3)))
     model(**text(2, 7))
-    gc.collect()
+    while gc.collect():  # what earlier tests traced goes in several rounds
+        pass
     gc.set_debug(gc.DEBUG_SAVEALL)
     try:
         model(**text(2, 7), output_hidden_states=True).loss.backward()
         gc.collect()
-        assert [each.shape for each in gc.garbage if isinstance(each, torch.Tensor)] == []
+        left = [each.shape for each in gc.garbage if isinstance(each, torch.Tensor)]
+        assert not left, left
     finally:
         gc.set_debug(0)
         gc.garbage.clear()

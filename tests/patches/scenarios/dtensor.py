@@ -14,8 +14,8 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, make
 from torch.testing import assert_close
 
 import fused_gather
-from tests.models.families import Block, collectives_of
-from tests.models.test_gradients import Atomics
+from tests.models.families import collectives_of
+from tests.models.test_gradients import WithWholeLayers
 from tests.support.compiling import Recorder, calls, one_graph_after
 from tests.support.models import check_reference_step, reference_models
 from tests.support.world import placed
@@ -71,13 +71,11 @@ def local_gradient(world):
 
 
 def whole_gradient(world):
-    model = fused_gather.context_parallel(nn.Sequential(Block(), Block(_atomics)), world.mesh)
-    torch.compile(model, backend="aot_eager", fullgraph=True)(world.data(2, 7, 4)).sum().backward()
-    assert all(each.grad is not None for each in model[0].parameters())
-
-
-def _atomics(_, x):
-    return Atomics.apply(x)
+    model = fused_gather.context_parallel(WithWholeLayers(), world.mesh)
+    model.embed.max_norm = None
+    run = torch.compile(model, backend="aot_eager", fullgraph=True)
+    run(torch.arange(14).view(2, 7) % 9).sum().backward()
+    assert model.conv.weight.grad is not None
 
 
 def sequence_attention(world):
