@@ -70,9 +70,8 @@ class Entry:
                 f"this {type(module).__name__} is split over ranks, but fused_gather is disabled; "
                 "call fused_gather.enable() before you run it"
             )
-        if torch.compiler.is_compiling():
-            _apply_patches()
-        elif names.dynamo_callback() is not None:
+        _apply_patches()  # in eager mode too, since a block may be compiled
+        if not torch.compiler.is_compiling() and names.dynamo_callback() is not None:
             # From the start, or a checkpoint would compute again in another way than it did.
             grid.meets_compiled_code = True
         self.agreement.before_call(module, args, kwargs)

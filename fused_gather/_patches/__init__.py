@@ -23,7 +23,10 @@ __all__ = ["PATCHES"]
 
 _applied: set[Patch] = set()
 # These are asked for in every such call.
-_OFTEN = {name: {x for x in PATCHES if x.feature == name} for name in ("async_op", "gathered_view")}
+_OFTEN = {
+    name: {x for x in PATCHES if x.feature == name and x.is_needed}
+    for name in ("async_op", "gathered_view", "split_model")
+}
 # Changes to another library, by target. Which there are depends on the models that were split.
 _of_libraries: dict[str, Change] = {}
 _lock = threading.RLock()

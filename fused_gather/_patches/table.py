@@ -31,7 +31,13 @@ from fused_gather._patches.changes import (
     SwapCode,
     Wrap,
 )
-from fused_gather._patches.torch_bugs import before_2_12, before_2_13, before_2_16, unused_outputs
+from fused_gather._patches.torch_bugs import (
+    before_2_12,
+    before_2_13,
+    before_2_15,
+    before_2_16,
+    unused_outputs,
+)
 from fused_gather._torch import TORCH_VERSION, names
 
 
@@ -101,6 +107,9 @@ PATCHES = [
         "torch._functorch._aot_autograd.runtime_wrappers:RuntimeWrapper.post_compile",
         "self, compiled_fn, aot_config, runtime_metadata",
         unused_outputs.give_them_gradients)),
+    Patch("split_model", "random_float", Wrap(
+        "torch._dynamo.variables.builder:VariableBuilder.wrap_unspecialized_primitive",
+        "self, value", before_2_15.trace_as_double), before=(2, 15)),
 
     Patch("gathered_view", "stale_view", OnRead(
         f"{_TENSOR}:DTensor._local_tensor", gathered_views.refresh)),

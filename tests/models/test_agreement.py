@@ -205,9 +205,8 @@ def test_each_call_draws_what_the_first_rank_would(world, call):
 
 class Noisy(nn.Sequential):
     def forward(self, x):
-        return F.dropout((super().forward(x) * random.randint(1, 99)).cumsum(1)) * random.uniform(
-            1, 2
-        )
+        hidden = F.dropout((super().forward(x) * random.randint(1, 99)).cumsum(1))
+        return hidden, hidden * random.uniform(1, 2)
 
 
 @core
@@ -222,9 +221,10 @@ def test_a_rank_that_draws_alone(world, call, backend):
         if world.rank == 0:
             next(iter(torch.utils.data.DataLoader([0]))), random.random()
             torch.rand(1, device=world.device)
-        result = run(world.data(2, 7, 4))
+        hidden, result = run(world.data(2, 7, 4))
         result.sum().backward()
         assert_equal_on_all_ranks(result, *[each.grad for each in model.parameters()])
+        assert 1 <= result.norm() / hidden.norm() <= 2
     assert whole(model[1].up.weight.grad).any(), "two dropouts of one tensor were merged"
 
 

@@ -1,5 +1,7 @@
+import copy
 import os
 import pickle
+import random
 from types import SimpleNamespace
 from unittest import mock
 
@@ -236,3 +238,22 @@ def unused_output(world):
     )
     loss.backward()
     assert model.blocks[0][0].bias.grad.tolist() == [2.0] * 4
+
+
+def random_float(world):
+    class Block(torch.nn.Sequential):
+        def forward(self, x):
+            return super().forward(x) * random.uniform(1, 2)
+
+    plain = torch.nn.Sequential(Block(torch.nn.Linear(4, 4)))
+    model, x = fused_gather.context_parallel(copy.deepcopy(plain), world.mesh), world.data(1, 5, 4)
+    model[0].compile(fullgraph=True)
+    results = []
+    with torch.no_grad():
+        for each in (model, model, plain):  # tracing draws too
+            random.seed(0)
+            results.append(each(x))
+    torch.testing.assert_close(*results[1:])
+
+
+random_float.num_ranks = 2

@@ -40,6 +40,7 @@ FAILURES = {
     "replicated_matmul": _GATHERS,
     "whole_gradient": r"^BackendCompilerFailed: .*no attribute 'placements'",
     "local_gradient": r"^RecompileError: .*(distributed/tensor/_api.py|// 2\)+ == .*_run_backward)",
+    "random_float": _WRONG_VALUES,
     "unused_output": "^RuntimeError: .*guessed its.metadata incorrectly",
     "sequence_attention": r"^AssertionError: assert Counter.*all_gather",
     "stale_length": r"^AssertionError: assert \[6, 6\] == \[6, 7\]",
