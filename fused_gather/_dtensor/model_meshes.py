@@ -2,12 +2,9 @@
 and draw from generators that are in step, so rules may assume more of them than of others."""
 
 import sys
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
 
 from fused_gather._dtensor.ops import planner
 
@@ -23,14 +20,6 @@ def add(mesh: DeviceMesh) -> None:
 
 def has(mesh: DeviceMesh) -> bool:
     return mesh in _meshes
-
-
-def take_whole_gradient(original: Callable[..., Any], ctx: Any, grad: Any) -> Any:
-    """For `from_local`. In a graph, a model's own autograd function may return a plain gradient."""
-    mesh = ctx.forward_input_device_mesh
-    if grad is not None and not isinstance(grad, DTensor) and has(mesh):
-        grad = DTensor.from_local(grad, mesh, run_check=False)
-    return original(ctx, grad)
 
 
 def is_in_optimizer_step() -> bool:

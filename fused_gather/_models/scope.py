@@ -24,6 +24,7 @@ from fused_gather._models.engine import (
     shards,
     split,
     sums,
+    traced_functions,
 )
 from fused_gather._models.engine.grid import Grid
 from fused_gather._models.engine.split import Split
@@ -91,6 +92,8 @@ class ModelScope(Scope):
             return function(lambda *a, **k: self.run(args[0], *a, **k), *args[1:], **kwargs)
         if getattr(function, "__name__", "") in ("__get__", "__set__"):
             return function(*args, **kwargs)
+        if _is_dynamo_compiling():
+            traced_functions.watch_this_graph()
         return self.dispatch(function, args, kwargs)
 
     def call_from_outside(self, function: Any, args: Any, kwargs: Any) -> Any:

@@ -7,7 +7,6 @@ import torch
 
 from fused_gather._compiler import hooks
 from fused_gather._compiler.safety import cache_key, exports, passes, schedule
-from fused_gather._dtensor import model_meshes
 from fused_gather._dtensor.aliases import gathered_views
 from fused_gather._dtensor.keep_sharded import styles
 from fused_gather._dtensor.ops import parameters, planner, scalars, sequences, table
@@ -165,9 +164,6 @@ PATCHES = [
     Patch("enable", "local_gradient", Wrap(
         f"{_TENSOR}._api:_ToTorchTensor.backward", "ctx, grad_output",
         guards.keep_forward_strides)),
-    Patch("enable", "whole_gradient", Wrap(
-        f"{_TENSOR}._api:_FromTorchTensor.backward", "ctx, grad_output",
-        model_meshes.take_whole_gradient), before=(2, 16)),
     Patch("enable", "sequence_attention", Registration(
         "torch:ops.aten.scaled_dot_product_attention", sequences.register),
         saves="attention on sequence shards without a gather"),

@@ -1,4 +1,4 @@
-"""A model's own autograd functions, whose calls no mode sees.
+"""A model's own autograd functions in eager mode, whose calls no mode sees.
 
 Their backward passes mix split and whole tensors, so a gradient may come out as another kind than
 its input was.

@@ -15,7 +15,6 @@ from torch.testing import assert_close
 
 import fused_gather
 from tests.models.families import collectives_of
-from tests.models.test_gradients import WithWholeLayers
 from tests.support.compiling import Recorder, calls, one_graph_after
 from tests.support.models import check_reference_step, reference_models
 from tests.support.world import placed
@@ -68,14 +67,6 @@ def local_gradient(world):
         return x.redistribute(placements=[Shard(1)]).unflatten(2, (2, 2)).to_local() * 2
 
     _one_graph(world, function, Partial())
-
-
-def whole_gradient(world):
-    model = fused_gather.context_parallel(WithWholeLayers(), world.mesh)
-    model.embed.max_norm = None
-    run = torch.compile(model, backend="aot_eager", fullgraph=True)
-    run(torch.arange(14).view(2, 7) % 9).sum().backward()
-    assert model.conv.weight.grad is not None
 
 
 def sequence_attention(world):

@@ -38,7 +38,6 @@ FAILURES = {
     "cheapest_plan": "^RecompileError: .* / 1024.0",
     "replicated_linear": _GATHERS,
     "replicated_matmul": _GATHERS,
-    "whole_gradient": r"^BackendCompilerFailed: .*no attribute 'placements'",
     "local_gradient": r"^RecompileError: .*(distributed/tensor/_api.py|// 2\)+ == .*_run_backward)",
     "random_float": _WRONG_VALUES,
     "unused_output": "^RuntimeError: .*guessed its.metadata incorrectly",
