@@ -24,7 +24,7 @@ from fused_gather._models.engine import (
     shards,
     split,
     sums,
-    traced_functions,
+    unseen_calls,
 )
 from fused_gather._models.engine.grid import Grid
 from fused_gather._models.engine.split import Split
@@ -85,6 +85,8 @@ class ModelScope(Scope):
         return scope
 
     def _trace(self, function: Any, args: Any, kwargs: Any) -> Any:
+        if _is_dynamo_compiling():
+            unseen_calls.watch_this_graph()
         if getattr(function, "__name__", "") == "unflatten":
             function = torch.unflatten  # Dynamo 2.11 cannot trace the method's call of super()
         # Dynamo shows us a checkpoint as one call, and would trace its body with the scope off.
@@ -92,8 +94,6 @@ class ModelScope(Scope):
             return function(lambda *a, **k: self.run(args[0], *a, **k), *args[1:], **kwargs)
         if getattr(function, "__name__", "") in ("__get__", "__set__"):
             return function(*args, **kwargs)
-        if _is_dynamo_compiling():
-            traced_functions.watch_this_graph()
         return self.dispatch(function, args, kwargs)
 
     def call_from_outside(self, function: Any, args: Any, kwargs: Any) -> Any:

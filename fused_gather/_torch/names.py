@@ -95,6 +95,7 @@ graph_break = find("torch._dynamo:graph_break")
 dynamo_callback = find("torch._C._dynamo.eval_frame:get_eval_frame_callback")
 comptime = find("torch._dynamo.comptime:comptime")
 Tracer = find("torch._dynamo.symbolic_convert:InstructionTranslator")
+overridable_functions = find("torch._dynamo.variables.torch:get_overridable_functions")
 apply_function = find("torch._functorch.autograd_function:autograd_function_apply")
 install_guard = find("torch._dynamo.guards:install_guard")
 allow_side_effects = find(

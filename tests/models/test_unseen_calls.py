@@ -1,4 +1,6 @@
-"""A model's own autograd functions, in a graph. Their gradients come split, or whole."""
+"""The calls in a graph that the scope does not see: autograd functions, and allowed functions."""
+
+import functools
 
 import pytest
 import torch
@@ -6,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.models.families import Block, assert_near, both, each_call, plan_for
+from tests.support import inside
 from tests.support.world import on_ranks
 
 
@@ -105,3 +108,30 @@ def test_gradients_are_the_unsplit_models(world, call, function, backend):
     assert_near(inputs[0].grad, inputs[1].grad)
     for (name, ours), theirs in zip(model.named_parameters(), unsharded.parameters(), strict=True):
         assert_near(ours.grad, theirs.grad, name)
+
+
+@torch.compiler.allow_in_graph
+def weigh(x, weight, _):
+    return (x * weight).sum(1)
+
+
+def norm(x, _, dims):
+    """Dynamo traces it on symbolic dims, for which torch has another plan."""
+    return torch.masked.norm(x, 2.0, dim=dims, keepdim=True)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("function", [weigh, norm])
+@on_ranks(2, paths=("staged",))
+def test_a_function_that_is_allowed_in_graphs(world, function):
+    def line(x, *rest):
+        return function(inside.split_along(x, (1,)), *rest) * 2
+
+    model = torch.compile(inside.model_of(world), backend="aot_eager", dynamic=True, fullgraph=True)
+    outcomes = []
+    for run in (function, functools.partial(model, line)):
+        inputs = world.data(3, 5).requires_grad_(), world.data(5).requires_grad_()
+        result = run(*inputs, (0, -1)) * (2 if run is function else 1)
+        result.sin().sum().backward()
+        outcomes.append([result, *[each.grad for each in inputs]])
+    torch.testing.assert_close(*outcomes)
