@@ -111,27 +111,29 @@ def test_gradients_are_the_unsplit_models(world, call, function, backend):
 
 
 @torch.compiler.allow_in_graph
-def weigh(x, weight, _):
+def weigh(x, weight):
     return (x * weight).sum(1)
 
 
-def norm(x, _, dims):
-    """Dynamo traces it on symbolic dims, for which torch has another plan."""
-    return torch.masked.norm(x, 2.0, dim=dims, keepdim=True)
+CALLS = {
+    "allowed in graphs": weigh,
+    "with no fixed plan": lambda x, _: F.logsigmoid(x),
+    "with zeros for a derivative": lambda x, weight: torch.copysign(x, weight) + x.sgn(),
+}
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("function", [weigh, norm])
+@pytest.mark.parametrize("name", CALLS)
 @on_ranks(2, paths=("staged",))
-def test_a_function_that_is_allowed_in_graphs(world, function):
-    def line(x, *rest):
-        return function(inside.split_along(x, (1,)), *rest) * 2
+def test_a_function(world, name):
+    def line(x, weight):
+        return CALLS[name](inside.split_along(x, (1,)), weight).cumsum(-1)
 
     model = torch.compile(inside.model_of(world), backend="aot_eager", dynamic=True, fullgraph=True)
     outcomes = []
-    for run in (function, functools.partial(model, line)):
+    for run in (lambda *x: CALLS[name](*x).cumsum(-1), functools.partial(model, line)):
         inputs = world.data(3, 5).requires_grad_(), world.data(5).requires_grad_()
-        result = run(*inputs, (0, -1)) * (2 if run is function else 1)
+        result = run(*inputs)
         result.sin().sum().backward()
         outcomes.append([result, *[each.grad for each in inputs]])
     torch.testing.assert_close(*outcomes)

@@ -7,7 +7,10 @@ import pytest
 from tests.support.programs import seed_of_the_commit
 from tests.sweep.run import sweep
 
-ONCE_WRONG = ["any", "item", "nn.functional.conv1d", "nn.functional.cosine_embedding_loss"]
+ONCE_WRONG = [
+    *("any", "item", "masked.norm"),
+    *("nn.functional.conv1d", "nn.functional.cosine_embedding_loss"),
+]
 
 
 @pytest.mark.slow

@@ -14,6 +14,8 @@ from fused_gather._dtensor.ops.call import OpCall
 from fused_gather._dtensor.tracing import shims
 from fused_gather._torch import names
 
+# Marks a node of Dynamo's graph whose plan torch searched for. Below Dynamo it may find another.
+SEARCHED = "fused_gather.searched"
 _LONG, _LATENCY_OUTWEIGHED = 1 << 40, 1 << 20
 # While we plan for long tensors: whether costs follow their sizes. Otherwise None.
 _weighs_sizes: contextvars.ContextVar[bool | None] = contextvars.ContextVar("weighs", default=None)
@@ -21,7 +23,10 @@ _threads = threading.local()
 
 
 def make(plan: Callable[[], Any], call: OpCall) -> Any:
-    with names.disable_tracing() if _is_searched(call.op) else contextlib.nullcontext():
+    is_searched = _is_searched(call.op)
+    if is_searched and (node := names.current_fx_node()) is not None:
+        node.meta[SEARCHED] = True
+    with names.disable_tracing() if is_searched else contextlib.nullcontext():
         if not is_symbolic(call):
             return plan()
         best = _with_few_guards(plan, call.inputs)

@@ -2,7 +2,7 @@
 functions, and functions that are allowed in graphs, such as those of einops and `torch.masked`.
 
 The rules around them were traced for the placements that Dynamo assumed. So each such call is made
-to take and to return those, whatever it computes.
+to take and to return those, whatever it computes. So is an op for which torch has no fixed plan.
 """
 
 import functools
@@ -14,8 +14,10 @@ from torch import Tensor, fx
 from torch.distributed.tensor import DTensor
 
 from fused_gather._dtensor import model_meshes, specs
+from fused_gather._dtensor.ops import planner
 from fused_gather._torch import TORCH_VERSION, names
 
+_CALLS = "call_function", "call_method"
 # Operators, attributes, and DTensor's conversions.
 _NOT_UNSEEN = "_operator", "builtins", "torch._dynamo", "torch.distributed"
 
@@ -29,7 +31,7 @@ def watch_this_graph() -> None:
 
 def _mend_calls(root: fx.GraphModule) -> None:
     for module in [each for each in root.modules() if isinstance(each, fx.GraphModule)]:
-        for node in [each for each in module.graph.nodes if each.op == "call_function"]:
+        for node in [each for each in module.graph.nodes if each.op in _CALLS]:
             values = [each.meta.get("example_value") for each in (node, *node.all_input_nodes)]
             meshes = [each.device_mesh for each in specs.dtensors_in(values)]
             is_ours = bool(meshes) and all(map(model_meshes.has, meshes))
@@ -37,10 +39,11 @@ def _mend_calls(root: fx.GraphModule) -> None:
                 if TORCH_VERSION < (2, 12):
                     _detach_unread(node, module.get_submodule(node.args[0].target))
                 node.target = _apply if is_ours else node.target
-            elif is_ours and _is_unseen(node.target):
+            elif is_ours and (planner.SEARCHED in node.meta or _is_unseen(node.target)):
                 results = specs.tensors_in(names.pytree.tree_leaves(values[0]))
                 places = [_place_of(each) for each in results]
-                node.target = _on_dtensors(node.target, meshes[0], places)
+                function = node.target if callable(node.target) else getattr(Tensor, node.target)
+                node.op, node.target = "call_function", _on_dtensors(function, meshes[0], places)
         module.recompile()
 
 

@@ -85,6 +85,7 @@ _CONVOLUTIONS = [getattr(F, f"conv{kind}{x}d") for kind in ("", "_transpose") fo
 _RULES: list[tuple[list[Any], Rule]] = [
     (_functions(_WRITES, (torch, Tensor, F, nn.init)), pointwise.write_otherwise),
     (_functions([*_POINTWISE, *_OPERATORS]), pointwise.apply),
+    (_functions("sgn copysign"), pointwise.apply_unless_traced),
     (_functions([f"{name}_" for name in _POINTWISE], _TORCH), pointwise.write),
     (_functions(_ASSIGNMENTS), pointwise.write),
     (_functions("where"), pointwise.where),

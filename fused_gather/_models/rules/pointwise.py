@@ -39,6 +39,11 @@ def apply(grid: Grid, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return split.wrap(result, layout, grid)
 
 
+def apply_unless_traced(grid: Grid, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """For a function whose derivative is plain zeros, which a DTensor cannot take."""
+    return NotImplemented if grid.uses_dtensor() else apply(grid, function, *args, **kwargs)
+
+
 def _by_dtensor(grid: Grid, function: Any, tensors: list[Tensor], args: Any, kwargs: Any) -> Any:
     for each in tensors:
         if shards.is_split(each):
