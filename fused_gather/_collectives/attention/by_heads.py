@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fused_gather._chunk import overlap, shard_extent
-from fused_gather._collectives.all_to_all import all_to_all_ragged
+from fused_gather._collectives.attention.exchange import send_pieces
 from fused_gather._collectives.attention.work import Work
 
 
@@ -41,14 +41,7 @@ def _exchange(sent: list[list[Tensor]], shapes: list[list[list[int]]], work: Wor
     """Each rank is sent some [batch, heads, positions, d], which arrive with positions first."""
     pieces = [[_flat(each) for each in message] for message in sent]
     numels = [[b * h * s * d for b, h, s, d in each] for each in shapes]
-    arrived = all_to_all_ragged(
-        torch.cat([each for message in pieces for each in message]),
-        0,
-        0,
-        [sum([each.size(0) for each in message]) for message in pieces],
-        [sum(each) for each in numels],
-        work.group_name,
-    ).split([numel for each in numels for numel in each])
+    arrived = send_pieces(pieces, numels, work.group_name)
     listed = [shape for each in shapes for shape in each]
     return [x.view(b, s, h, d) for x, (b, h, s, d) in zip(arrived, listed, strict=True)]
 

@@ -40,18 +40,24 @@ def collect(
     widths = [each.size(3) for each in (query, key, value)]
     rows = [work.own_rows(), work.key_sizes, work.key_sizes]
     numels = [[rows[i][rank] * batch * heads[i] * widths[i] for i in range(3)] for rank in ranks]
+    arrived = send_pieces(messages, numels, work.group_name)
+    return [
+        _heads_first(torch.cat(arrived[i::3]).view(sum(rows[i]), batch, heads[i], widths[i]))
+        for i in range(3)
+    ]
+
+
+def send_pieces(messages: list[list[Tensor]], numels: list[list[int]], name: str) -> list[Tensor]:
+    """One all-to-all of a list of columns for each rank. `numels` counts what arrives."""
     arrived = all_to_all_ragged(
         torch.cat([piece for message in messages for piece in message]),
         0,
         0,
         [sum([piece.size(0) for piece in message]) for message in messages],
         [sum(each) for each in numels],
-        work.group_name,
-    ).split([numel for each in numels for numel in each])
-    return [
-        _heads_first(torch.cat(arrived[i::3]).view(sum(rows[i]), batch, heads[i], widths[i]))
-        for i in range(3)
-    ]
+        name,
+    )
+    return list(arrived.split([numel for each in numels for numel in each]))
 
 
 def _by_column(tensor: Tensor, heads: list[int]) -> list[Tensor]:

@@ -117,40 +117,44 @@ def _shapes(input: Tensor, weight: Tensor, *options: Any) -> dict[int, Any] | No
 def _plan(
     grid: Grid, input: Tensor, weight: Tensor, sizes: dict[int, int], groups: int, is_turned: bool
 ) -> tuple[Dims, Dims, Dims] | None:
-    """The dims of the input, the weights and the result. A weight that is split is gathered for
-    the rows of a large image, which sends less than gathering the image."""
+    """The dims of the input, the weights and the result."""
     if any([each <= 0 for each in sizes.values()]):
         return None
-    have, held = choice.one_axis_each(shards.dims_of(input, grid)), shards.dims_of(weight, grid)
+    dims, held = choice.one_axis_each(shards.dims_of(input, grid)), shards.dims_of(weight, grid)
     is_depthwise = groups == input.size(1) == weight.size(0) and weight.size(1) == 1
-    # One that only cuts patches out is not worth a split under `tensor_parallel`.
-    dims, mixes = (
-        have,
-        weight.size(-1) == 1 or input.size(-1) // weight.size(-1) != sizes[input.dim() - 1],
-    )
+    has_own_channels = is_depthwise or (groups == 1 and not is_turned)
     for axis in grid.axes:
-        by_channel = replaced(dims, axis, _CHANNELS)
-        may_take_channels = (
-            by_channel.count(_CHANNELS) == 1 and weight.size(0) >= grid.size(axis) ** 2
-        )
-        may_take_channels = may_take_channels and (is_depthwise or (groups == 1 and not is_turned))
-        if have[axis] == _CHANNELS and is_depthwise and may_take_channels:
-            continue
-        is_wanted = held[axis] is not None or (axis == 0 and grid.sequence is not None) or mixes
-        if have[axis] == _CHANNELS or (have[axis] is None and is_wanted):
-            dim = choice.of_image({d: x for d, x in sizes.items() if d not in dims})
-            dim = 0 if dim is None and 0 not in dims and len(input) >= choice.MANY_ROWS else dim
-            is_small = dim is None or (held[axis] == 0 and input.numel() < weight.numel())
-            dim = _CHANNELS if held[axis] == 0 and is_small and may_take_channels else dim
+        is_free = replaced(dims, axis, _CHANNELS).count(_CHANNELS) == 1
+        by_channel = has_own_channels and is_free and weight.size(0) >= grid.size(axis) ** 2
+        if dims[axis] == _CHANNELS:
+            is_chosen = not (is_depthwise and by_channel)
+        else:
+            is_given = held[axis] is not None or (axis == 0 and grid.sequence is not None)
+            is_chosen = dims[axis] is None and (is_given or _mixes_rows(input, weight, sizes))
+        if is_chosen:
+            dim = _choose_dim(input, weight, sizes, dims, by_channel and held[axis] == 0)
             dims = replaced(dims, axis, dim if choice.may_divide() else None)
     if dims == grid.unsplit:
         return None
     of_input = tuple([SHARED if d == _CHANNELS and not is_depthwise else d for d in dims])
-    return (
-        of_input,
-        tuple([0 if d == _CHANNELS else d if d is None else SHARED for d in dims]),
-        dims,
-    )
+    of_weights = tuple([0 if d == _CHANNELS else d if d is None else SHARED for d in dims])
+    return of_input, of_weights, dims
+
+
+def _mixes_rows(input: Tensor, weight: Tensor, sizes: dict[int, int]) -> bool:
+    """One that only cuts patches out is not worth a split under `tensor_parallel`."""
+    return weight.size(-1) == 1 or input.size(-1) // weight.size(-1) != sizes[input.dim() - 1]
+
+
+def _choose_dim(
+    input: Tensor, weight: Tensor, sizes: dict[int, int], taken: Dims, holds_channels: bool
+) -> int | None:
+    """A spatial dim, or else a large batch. A weight that is split by channels is gathered for
+    that only if it is the smaller."""
+    dim = choice.of_image({d: x for d, x in sizes.items() if d not in taken})
+    if dim is None and 0 not in taken and len(input) >= choice.MANY_ROWS:
+        dim = 0
+    return _CHANNELS if holds_channels and (dim is None or input.numel() < weight.numel()) else dim
 
 
 def _take_weights(weight: Tensor, bias: Tensor | None, dims: Dims, grid: Grid) -> Any:
