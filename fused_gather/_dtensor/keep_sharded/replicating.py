@@ -53,7 +53,7 @@ class Scope(TorchFunctionMode):
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """The scope is off meanwhile."""
-        name = getattr(function, "__name__", "")
+        name = _name_of(function)
         if name in COMPUTE_NOTHING:
             return function(*args, **kwargs)
         targets = specs.tensors_in([args[0] if is_write(name) and args else kwargs.get("out")])
@@ -174,6 +174,12 @@ class Scope(TorchFunctionMode):
 
     def __deepcopy__(self, memo: Any) -> "Scope":
         return self
+
+
+@torch.compiler.assume_constant_result
+def _name_of(function: Any) -> str:
+    """Dynamo 2.14 cannot call the methods of a name that it has read itself."""
+    return getattr(function, "__name__", "")
 
 
 def _are_mixed(args: Any) -> bool:

@@ -51,7 +51,8 @@ FAILURES = {
     # By chance, the lookup meets the plan of another length or of the traced one.
     "last_token_after_eager": r"^RecompileError: .*(4\*x.size\(\)\[1\]\) !=|sizes .*1: 300,)",
     "size_equals_a_symbol": "^BackendCompilerFailed: .*RecursionError",
-    "size_from_its_formula": "is not tracked with proxy",
+    # Torch 2.14 drops the third factor instead.
+    "size_from_its_formula": r"is not tracked with proxy|assert torch.Size\(\[18\]\) == \(72,\)",
     "stray_lookup": r"^AssertionError: assert 2 == 1.*embedding",
     "output_strides": r"^AssertionError: assert \(6, 4, 1\) == \(24, 4, 1\)",
     "default_plan": r"^AssertionError: assert torch.Size\(\[3, 4\]\) == \(7, 4\)",
