@@ -84,6 +84,11 @@ def fixed(dim: int) -> int:
     return names.guard_scalar(dim) if torch.compiler.is_compiling() else dim
 
 
+def from_start(dim: int, ndim: int) -> int:
+    """For a dim that the model names. Dynamo 2.11 never finds a number in a list of symbols."""
+    return fixed(dim) % max(ndim, 1)
+
+
 def placements_of(dims: Dims) -> list[Placement]:
     return [Replicate() if dim is None else Shard(fixed(dim)) for dim in dims]
 

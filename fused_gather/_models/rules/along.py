@@ -10,7 +10,7 @@ from torch import Tensor
 from fused_gather._collectives.all_reduce import all_reduce
 from fused_gather._dtensor import specs
 from fused_gather._models.engine import aliases, choice, shards
-from fused_gather._models.engine.grid import Dims, Grid
+from fused_gather._models.engine.grid import Dims, Grid, from_start
 from fused_gather._models.engine.split import Split
 from fused_gather._models.rules import pointwise, rows
 from fused_gather._torch import names
@@ -63,7 +63,7 @@ def along(
         return NotImplemented
     if tensor.dim() == 0 or not all([type(each) is int for each in given]):
         return NotImplemented
-    worked, have = [each % tensor.dim() for each in given], shards.dims_of(tensor, grid)
+    worked, have = [from_start(x, tensor.dim()) for x in given], shards.dims_of(tensor, grid)
     dims = _without(have, worked)
     is_of_floats = tensor.dtype.is_floating_point and kwargs.get("dtype") is None
     if dims != have and function in _SUMS and is_of_floats:
@@ -153,7 +153,8 @@ def flip(grid: Grid, function: Any, tensor: Tensor, /, *args: Any, **kwargs: Any
 
 
 def index_select(grid: Grid, function: Any, input: Tensor, dim: int, index: Tensor) -> Any:
-    dims = choice.elsewhere(input, shards.dims_of(input, grid), [dim % max(input.dim(), 1)], grid)
+    worked = [from_start(dim, input.dim())]
+    dims = choice.elsewhere(input, shards.dims_of(input, grid), worked, grid)
     if not _keeps(function, input, dims, grid):
         return NotImplemented
     result = function(shards.take(input, dims, grid), dim, shards.whole(index, grid))
@@ -183,7 +184,7 @@ def by_index(grid: Grid, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     is_write = function is Tensor.scatter_ or function is Tensor.scatter_add_
     if is_write and type(input) is not Split:
         return pointwise.write_otherwise(grid, function, *args, **kwargs)
-    dims = _dims_of_all(tensors, dim % input.dim(), grid)
+    dims = _dims_of_all(tensors, from_start(dim, input.dim()), grid)
     if not _keeps(function, input, dims, grid) or (is_write and dims != input.dims):
         return NotImplemented
     if not shards.is_split(index):  # torch's own check would fail on one rank alone
@@ -211,7 +212,7 @@ def cat(
     kept = [each for each, x in zip(tensors, is_kept, strict=True) if x]
     if not kept or any([each.dim() != kept[0].dim() for each in kept]) or kept[0].dim() == 0:
         return NotImplemented
-    worked = dim % kept[0].dim()
+    worked = from_start(dim, kept[0].dim())
     if len(kept) == len(tensors) > 1:
         result = rows.cat(grid, kept, worked)
         if result is not NotImplemented:
@@ -235,5 +236,6 @@ def stack(
     if dims == grid.unsplit:
         return NotImplemented
     result = torch.stack([shards.take(each, dims, grid) for each in tensors], dim)
-    after = tuple([d if d is None or d < dim % result.dim() else d + 1 for d in dims])
+    new = from_start(dim, result.dim())
+    after = tuple([d if d is None or d < new else d + 1 for d in dims])
     return shards.join(result, after, shards.lengths_of(tensors[0], dims), grid)

@@ -19,7 +19,7 @@ from fused_gather._models.engine import (
     shards,
     split,
 )
-from fused_gather._models.engine.grid import Dims, Grid
+from fused_gather._models.engine.grid import Dims, Grid, from_start
 from fused_gather._models.engine.layouts import Layout
 from fused_gather._models.engine.split import Split
 from fused_gather._models.rules import pointwise, rows, wholes
@@ -156,7 +156,7 @@ def split_up(grid: Grid, function: Any, tensor: Tensor, /, *args: Any, **kwargs:
     is_listed = len(args) > 0 and isinstance(args[0], list | tuple) and tensor.dim() > 0
     if is_listed and grid.joins_rows and type(tensor) is not Split:
         dim = args[1] if len(args) > 1 else kwargs.get("dim", 0)
-        result = rows.split(grid, tensor, args[0], dim % tensor.dim())
+        result = rows.split(grid, tensor, args[0], from_start(dim, tensor.dim()))
         if result is not NotImplemented:
             return result
     return rearrange(grid, function, tensor, *args, **kwargs)

@@ -14,7 +14,7 @@ from torch import Tensor
 from fused_gather._chunk import chunk_rows, shard_extent
 from fused_gather._collectives import halos
 from fused_gather._models.engine import choice, shards
-from fused_gather._models.engine.grid import Dims, Grid
+from fused_gather._models.engine.grid import Dims, Grid, from_start
 from fused_gather._models.rules import along
 
 
@@ -137,7 +137,9 @@ def _can_pad(widths: Sequence[int], size: int, mode: str) -> bool:
 def roll(grid: Grid, function: Any, input: Tensor, shifts: Any, dims: Any = ()) -> Any:
     listed, shifts = for_each(dims, 1), for_each(shifts, 1)
     is_valid = len(listed) == len(shifts) and all([-input.dim() <= x < input.dim() for x in listed])
-    by = {dim % input.dim(): x for dim, x in zip(listed, shifts, strict=True)} if is_valid else {}
+    if not is_valid:
+        return NotImplemented
+    by = {from_start(dim, input.dim()): x for dim, x in zip(listed, shifts, strict=True)}
     split = dims_for(input, list(by), grid) if len(by) == len(shifts) > 0 else None
     if split is None:
         return NotImplemented

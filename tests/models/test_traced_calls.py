@@ -1,4 +1,4 @@
-"""The calls in a graph that the scope does not see: autograd functions, and allowed functions."""
+"""Calls that Dynamo hides from the scope, or shows it otherwise than eager mode does."""
 
 import functools
 
@@ -137,3 +137,20 @@ def test_a_function(world, name):
         result.sin().sum().backward()
         outcomes.append([result, *[each.grad for each in inputs]])
     torch.testing.assert_close(*outcomes)
+
+
+def along(x, dim):
+    index = torch.arange(5).flip(0)
+    picked = x.index_select(dim, index) + x.gather(dim, index.expand(3, 5))
+    moved = x.flip(dim) + x.roll(2, dim) + x.cumsum(dim) + x.softmax(dim) + x.sum(dim, True)
+    return torch.cat([picked, moved], dim), torch.stack([x, x * 2], dim)
+
+
+@pytest.mark.core
+@on_ranks(2, paths=("staged",))
+def test_a_dim_that_is_a_symbol(world):
+    """Under `dynamic=True` any integer among a model's arguments is."""
+    model = torch.compile(inside.model_of(world), backend="aot_eager", dynamic=True, fullgraph=True)
+    x = world.data(3, 5)
+    found = model(lambda x, dim: along(inside.split_along(x, (1,)), dim), x, -1)
+    torch.testing.assert_close(found, along(x, -1))
