@@ -143,7 +143,8 @@ def along(x, dim):
     index = torch.arange(5).flip(0)
     picked = x.index_select(dim, index) + x.gather(dim, index.expand(3, 5))
     moved = x.flip(dim) + x.roll(2, dim) + x.cumsum(dim) + x.softmax(dim) + x.sum(dim, True)
-    return torch.cat([picked, moved], dim), torch.stack([x, x * 2], dim)
+    pooled = F.avg_pool1d(F.pad(x, (1, 1), "reflect"), 2, -2 * dim, ceil_mode=True)
+    return torch.cat([picked, moved, pooled], dim), torch.stack([x, x * 2], dim)
 
 
 @pytest.mark.core

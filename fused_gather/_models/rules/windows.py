@@ -131,7 +131,8 @@ def _can_pad(widths: Sequence[int], size: int, mode: str) -> bool:
     if mode == "constant":
         return bool(size + min(widths[0], 0) + min(widths[1], 0) > 0)
     is_known = mode in ("reflect", "replicate", "circular") and min(widths) >= 0
-    return is_known and (mode == "replicate" or bool(max(widths) < size + (mode == "circular")))
+    most = size if mode == "circular" else size - 1
+    return is_known and (mode == "replicate" or bool(max(widths) <= most))
 
 
 def roll(grid: Grid, function: Any, input: Tensor, shifts: Any, dims: Any = ()) -> Any:
@@ -183,7 +184,7 @@ def pool(
         extent, size = dilation * (length - 1) + 1, input.size(dim)
         if stride <= 0 or size < extent:
             return NotImplemented
-        last = (size + 2 * padding - extent + (stride - 1) * is_ceil) // stride
+        last = (size + 2 * padding - extent + (stride - 1 if is_ceil else 0)) // stride
         sizes[dim] = last if is_ceil and last * stride >= size + padding else last + 1
         shapes[dim] = extent, stride, padding
 
