@@ -16,7 +16,9 @@ _HEAD = """# Model families
 
 `make census` takes a training step of each model on 2 CPU ranks, at a tiny size, and compares the
 result and every gradient with the unsplit model's. `make census ARGS="--table docs/models.md"` then
-writes this page. A model is **split** if the busiest rank has at most 1.2x an even share of the
+writes this page. Text models have 4 query heads and 2 key heads;
+`--heads 9 3` checks [odd ones](design.md#odd-heads).
+A model is **split** if the busiest rank has at most 1.2x an even share of the
 arithmetic, and under `tensor_parallel` of the weights. Autoencoders and UNets may have 1.3x.
 
 | Kind | Checked | Split by `context_parallel` | Split by `tensor_parallel` | Wrong | Not checked |
