@@ -33,6 +33,7 @@ from fused_gather._patches.changes import (
 from fused_gather._patches.torch_bugs import (
     before_2_12,
     before_2_13,
+    before_2_14,
     before_2_15,
     before_2_16,
     unused_outputs,
@@ -51,10 +52,12 @@ class Patch:
     saves: str = ""
     # The first version of torch that does not need it.
     before: tuple[int, int] | None = None
+    # The first version that does.
+    since: tuple[int, int] = (2, 11)
 
     @property
     def is_needed(self) -> bool:
-        return self.before is None or TORCH_VERSION < self.before
+        return self.since <= TORCH_VERSION and (self.before is None or TORCH_VERSION < self.before)
 
 
 aten = torch.ops.aten
@@ -89,6 +92,10 @@ PATCHES = [
         f"{_INDUCTOR}.tiling_utils:get_pw_red_splits", "n, pointwise_numel, ...",
         before_2_12.split_with_like_forms), saves="GPU code for some symbolic lengths",
         before=(2, 12)),
+    Patch("compile", "multiple_of_a_shard", Wrap(
+        f"{_INDUCTOR}.sizevars:SizeVarAllocator.statically_known_multiple_of",
+        "self, numerator, denominator", before_2_14.find_common_factor),
+        saves="GPU code for the last shard", since=(2, 12), before=(2, 14)),
     Patch("own_collective", "estimate_on_graph", Wrap(
         f"{_INDUCTOR}.comm_analysis:estimate_nccl_collective_runtime_from_fx_node",
         "fx_node, override_size, use_nccl_estimator, ...", passes.estimate_by_formula),

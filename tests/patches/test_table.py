@@ -114,7 +114,8 @@ def test_how_many_there_are():
 
 def test_the_manual_lists_each():
     def versions(patch):
-        return "All" if patch.before is None else "Before {}.{}".format(*patch.before)
+        start = "Before" if patch.since == (2, 11) else "From {}.{}, before".format(*patch.since)
+        return "All" if patch.before is None else "{} {}.{}".format(start, *patch.before)
 
     lines = re.findall(
         r"^\| `([^|]+)` \| (\w[^|]*) \| `(\w+)` \|", (ROOT / "docs/patches.md").read_text(), re.M

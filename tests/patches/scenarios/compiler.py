@@ -6,12 +6,15 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+import sympy
 import torch
 import torch.distributed as dist
 from torch._dynamo.utils import counters
 from torch._inductor import comm_analysis, scheduler
 from torch._inductor.fx_passes import node_runtime_estimation
+from torch._inductor.sizevars import SizeVarAllocator
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._sympy.functions import FloorDiv
 from torch.utils._triton import has_triton_package
 
 import fused_gather
@@ -159,6 +162,15 @@ def gpu_loops(world):
         pytest.skip("needs triton")
     compiled = compile_as_on_a_gpu(lambda x: torch.rms_norm(take_shard(x, 1), [64]))
     compiled(world.data(3, 11, 64).requires_grad_())
+
+
+def multiple_of_a_shard(world):
+    _patches.apply_for("compile")
+    size = sympy.Symbol("s", integer=True)
+    is_multiple = SizeVarAllocator().statically_known_multiple_of
+    rows = size - 7 * FloorDiv(size + 7, 8)
+    assert is_multiple(4096 * rows, rows)
+    assert not is_multiple(4096 * rows + 1, rows) and not is_multiple(3 * rows, 2 * rows)
 
 
 # These need a GPU to go on, so each ends where torch is about to run our op.

@@ -19,6 +19,7 @@ FAILURES = {
     "estimate_by_benchmark": _RUNS_IT,
     "estimate_in_scheduler": _RUNS_IT,
     "gpu_loops": "^InductorError: AssertionError.*at assert .*pointwise_numel",
+    "multiple_of_a_shard": r"^AssertionError: .*at assert is_multiple\(4096",
     "frozen_weights": r"^AssertionError: assert 0 == 1.*all_gather",
     "rank_without_rows": '^AssertionError: .*at assert "fused_gather::_reduce_scatter" in',
     "pickled_result": "^AssertionError: .*at assert result.completed",
