@@ -22,7 +22,7 @@ ONCE_WRONG = [
         (True, 2, 8, None),
         (False, 3, 40, "model"),
         (False, 4, 40, "model"),
-        (True, 2, 6, "model"),
+        pytest.param(True, 2, 6, "model", marks=pytest.mark.core),
     ],
 )
 def test_each_op_is_right_or_refused(compiled, num_ranks, size, variant, capsys):
