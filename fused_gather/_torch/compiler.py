@@ -102,6 +102,13 @@ def _find_closure(frame: Any) -> None:
         tracer.symbolic_locals["cells"] = type(closure)(contents)
 
 
+def when_graph_is_complete(change: Callable[[fx.GraphModule], None]) -> None:
+    """Dynamo then calls it once with the graph that it is tracing, before the backend sees that."""
+    output = names.Tracer.current_tx().output
+    if change not in output.register_finalizer_fns:
+        output.add_graph_finalizer(change)
+
+
 def restart_trace() -> NoReturn:
     raise names.find("torch._dynamo.exc:RestartAnalysis")
 

@@ -15,18 +15,16 @@ from torch.distributed.tensor import DTensor
 
 from fused_gather._dtensor import model_meshes, specs
 from fused_gather._dtensor.ops import planner
-from fused_gather._torch import TORCH_VERSION, names
+from fused_gather._torch import TORCH_VERSION, compiler, names
 
 _CALLS = "call_function", "call_method"
 # Operators, attributes, and DTensor's conversions.
-_NOT_UNSEEN = "_operator", "builtins", "torch._dynamo", "torch.distributed"
+_NOT_UNSEEN = "_operator", "builtins", "torch.distributed"
 
 
 @torch.compiler.assume_constant_result
 def watch_this_graph() -> None:
-    output = names.Tracer.current_tx().output
-    if _mend_calls not in output.register_finalizer_fns:
-        output.add_graph_finalizer(_mend_calls)
+    compiler.when_graph_is_complete(_mend_calls)
 
 
 def _mend_calls(root: fx.GraphModule) -> None:
@@ -50,7 +48,9 @@ def _mend_calls(root: fx.GraphModule) -> None:
 def _is_unseen(function: Any) -> bool:
     is_overridable = function in names.overridable_functions()
     is_other = (getattr(function, "__module__", None) or "").startswith(_NOT_UNSEEN)
-    return inspect.isroutine(function) and not (is_overridable or is_other)
+    return inspect.isroutine(function) and not (
+        is_overridable or is_other or names.is_dynamos(function)
+    )
 
 
 def _on_dtensors(function: Any, mesh: Any, places: list[Any]) -> Any:
