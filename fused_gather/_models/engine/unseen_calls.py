@@ -46,11 +46,10 @@ def _mend_calls(root: fx.GraphModule) -> None:
 
 
 def _is_unseen(function: Any) -> bool:
-    is_overridable = function in names.overridable_functions()
-    is_other = (getattr(function, "__module__", None) or "").startswith(_NOT_UNSEEN)
-    return inspect.isroutine(function) and not (
-        is_overridable or is_other or names.is_dynamos(function)
-    )
+    if not inspect.isroutine(function) or function in names.overridable_functions():
+        return False
+    module = getattr(function, "__module__", None) or ""
+    return not (names.is_dynamos(function) or module.startswith(_NOT_UNSEEN))
 
 
 def _on_dtensors(function: Any, mesh: Any, places: list[Any]) -> Any:
