@@ -24,11 +24,11 @@ def note_operands(tensors: list[Tensor]) -> None:
         for each in tensors:
             if isinstance(each, DTensor) and each.grad_fn is not None:
                 node: Any = each.grad_fn
-                node.metadata[_KEY] = None if type(each) is split.Split else _place_of(each)
+                node.metadata[_KEY] = None if type(each) is split.Split else place_of(each)
 
 
-def _place_of(tensor: DTensor) -> tuple[Any, Any]:
-    return tensor.device_mesh, tensor.placements
+def place_of(tensor: Tensor) -> Any:
+    return (tensor.device_mesh, tensor.placements) if isinstance(tensor, DTensor) else None
 
 
 def convert_gradients(node: Any, grid: Grid) -> None:
@@ -42,7 +42,7 @@ def _kind_of(node: Any) -> Any:
         return None
     leaf = getattr(node, "variable", None)
     if isinstance(leaf, DTensor):
-        return None if type(leaf) is split.Split else _place_of(leaf)
+        return None if type(leaf) is split.Split else place_of(leaf)
     return node.metadata.get(_KEY, Tensor)
 
 

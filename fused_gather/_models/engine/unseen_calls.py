@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 
 from fused_gather._dtensor import model_meshes, specs
 from fused_gather._dtensor.ops import planner
+from fused_gather._models.engine.functions import place_of
 from fused_gather._torch import TORCH_VERSION, compiler, names
 
 _CALLS = "call_function", "call_method"
@@ -39,7 +40,7 @@ def _mend_calls(root: fx.GraphModule) -> None:
                 node.target = _apply if is_ours else node.target
             elif is_ours and (planner.SEARCHED in node.meta or _is_unseen(node.target)):
                 results = specs.tensors_in(names.pytree.tree_leaves(values[0]))
-                places = [_place_of(each) for each in results]
+                places = [place_of(each) for each in results]
                 function = node.target if callable(node.target) else getattr(Tensor, node.target)
                 node.op, node.target = "call_function", _on_dtensors(function, meshes[0], places)
         module.recompile()
@@ -85,15 +86,11 @@ def _apply(forward: Any, backward: Any, *args: Any, **kwargs: Any) -> Any:
     made = [x for x in specs.tensors_in([outputs]) if x.grad_fn is not None]
     if made:
         node: Any = made[0].grad_fn
-        of_outputs = {each.output_nr: _place_of(each) for each in made}
-        of_inputs = dict(enumerate(map(_place_of, specs.tensors_in(args))))
+        of_outputs = {each.output_nr: place_of(each) for each in made}
+        of_inputs = dict(enumerate(map(place_of, specs.tensors_in(args))))
         node.register_prehook(functools.partial(_place_gradients, of_outputs))
         node.register_hook(functools.partial(_place_gradients, of_inputs))
     return outputs
-
-
-def _place_of(tensor: Tensor) -> Any:
-    return (tensor.device_mesh, tensor.placements) if isinstance(tensor, DTensor) else None
 
 
 def _place_gradients(places: dict[int, Any], grads: Any, *_: Any) -> tuple[Any, ...]:
@@ -106,7 +103,7 @@ def _place_gradients(places: dict[int, Any], grads: Any, *_: Any) -> tuple[Any, 
 
 
 def _place(tensor: Tensor, place: Any) -> Tensor:
-    if _place_of(tensor) == place:
+    if place_of(tensor) == place:
         return tensor
     if not isinstance(tensor, DTensor):
         tensor = DTensor.from_local(tensor, place[0], run_check=False)
